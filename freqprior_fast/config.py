@@ -1,0 +1,102 @@
+"""The options, checked once. Importing this module does not import torch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Literal, get_args
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Method = Literal["freqprior", "freeinit", "gaussian", "mixed", "progressive"]
+MaskKind = Literal["butterworth", "gaussian", "ideal", "box"]
+Backend = Literal["auto", "cuda", "triton", "torch"]
+DenoiserChoice = Literal["auto", "fused", "stock"]
+
+
+def check_choice(name: str, value: object, choices: object) -> None:
+    """Require one of the strings of the `Literal` type `choices`."""
+    if not isinstance(value, str) or value not in get_args(choices):
+        raise ValueError(f"{name} is {value!r}; pass one of {', '.join(map(repr, get_args(choices)))}")
+
+
+def check_number(name: str, value: object, low: float, high: float = math.inf) -> None:
+    """Require a finite number in [low, high]."""
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (math.isfinite(number) and low <= number <= high):
+        span = f"in [{low}, {high}]" if high < math.inf else f"of at least {low}"
+        raise ValueError(f"{name} is {value!r}; pass a finite number {span}")
+
+
+def check_count(name: str, value: object, low: int) -> None:
+    """Require an integer of at least `low`."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low:
+        raise ValueError(f"{name} is {value!r}; pass an integer of at least {low}")
+
+
+@dataclass(frozen=True)
+class LowPass:
+    """The filter M of Eq. 4. The cut-offs are fractions of the Nyquist frequency; 0 passes nothing."""
+
+    kind: MaskKind = "butterworth"
+    spatial: float = 0.25
+    temporal: float = 0.25
+    order: int = 4
+
+    def __post_init__(self) -> None:
+        check_choice("kind", self.kind, MaskKind)
+        check_number("spatial", self.spatial, 0)
+        check_number("temporal", self.temporal, 0)
+        check_count("order", self.order, 1)
+
+
+def check_low_pass(low_pass: object) -> None:
+    """Require a `LowPass`, or a real (F, H, W) tensor with values in [0, 1]."""
+    if isinstance(low_pass, LowPass):
+        return
+    from torch import Tensor
+
+    if not isinstance(low_pass, Tensor):
+        raise ValueError(f"low_pass is a {type(low_pass).__name__}; pass a LowPass or an (F, H, W) tensor")
+    if low_pass.ndim != 3 or low_pass.numel() == 0 or low_pass.is_complex():
+        raise ValueError(
+            f"the mask has shape {tuple(low_pass.shape)} and dtype {low_pass.dtype}; "
+            "pass a real (F, H, W) tensor in fftshift order"
+        )
+    low, high = low_pass.min().item(), low_pass.max().item()
+    if not 0 <= low <= high <= 1:
+        raise ValueError(f"the mask's values span [{low}, {high}]; scale or clamp them to [0, 1]")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Options:
+    """The keyword arguments of `enable` and `search`; docs/api.md gives their meanings."""
+
+    method: Method = "freqprior"
+    iterations: int = 2
+    ratio: float = 0.8
+    mid_timestep: int = 321
+    low_pass: LowPass | Tensor = LowPass()  # noqa: RUF009 (frozen)
+    search_steps: int | None = None
+    sigma: float = 1.0
+    alpha: float = 1.0
+    denoiser: DenoiserChoice = "auto"
+    backend: Backend = "auto"
+    cuda_graph: bool | Literal["auto"] = "auto"
+
+    def __post_init__(self) -> None:
+        check_choice("method", self.method, Method)
+        check_count("iterations", self.iterations, 0)
+        check_number("ratio", self.ratio, 0, 1)
+        check_number("mid_timestep", self.mid_timestep, 0)
+        check_low_pass(self.low_pass)
+        if self.search_steps is not None:
+            check_count("search_steps", self.search_steps, 1)
+        check_number("sigma", self.sigma, 0)
+        check_number("alpha", self.alpha, 0)
+        check_choice("denoiser", self.denoiser, DenoiserChoice)
+        check_choice("backend", self.backend, Backend)
+        if not isinstance(self.cuda_graph, bool) and self.cuda_graph != "auto":
+            raise ValueError(f"cuda_graph is {self.cuda_graph!r}; pass True, False or 'auto'")

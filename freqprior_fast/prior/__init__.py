@@ -1,0 +1,1 @@
+"""The noise priors: masks, the refinement, the paper's baselines and their covariance."""

@@ -1,0 +1,47 @@
+"""What joins `sampling` to `denoisers`. The stock UNet and the fused one both meet it."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, Protocol
+
+from torch import Tensor
+
+Arguments = Mapping[str, Any]
+"""The keyword arguments of a model's forward pass, other than the latents, timestep and `return_dict`."""
+
+
+class Denoiser(Protocol):
+    """A model bound to one latent shape and to one set of argument buffers."""
+
+    def load(self) -> None:
+        """Recompute, in place, all that derives from the weights and the arguments' current values.
+
+        Due before the first call, after each `Model.refresh`, and after the buffers are rewritten.
+        """
+
+    def embed(self, timesteps: Tensor) -> Tensor:
+        """One row for each of the (N,) `timesteps`, to be passed as `time`. Stale after a `load`."""
+
+    def __call__(self, latents: Tensor, time: Tensor) -> Tensor:
+        """The model's output for `torch.cat([latents] * copies)`, in any strides.
+
+        `latents` is (B, C, F, H, W), and is left as it is. After one eager call, which may compile and
+        tune, a call reads nothing on the host and draws nothing, so it can be captured.
+        """
+
+
+class Model(Protocol):
+    """A user's network, read afresh for each pipeline call."""
+
+    @property
+    def name(self) -> str:
+        """Either "fused" or "stock"."""
+
+    def refresh(self, arguments: Arguments, shape: tuple[int, ...], copies: int) -> Hashable:
+        """Reread the weights, and return a key for all that a graph bakes in besides the arguments' layout.
+
+        A denoiser, and any graph captured from it, stays right for as long as the key is equal.
+        Raises `UnsupportedError`, with the reason, for a network or arguments that it cannot run exactly.
+        """
+
+    def bind(self, arguments: Arguments, shape: tuple[int, ...], copies: int) -> Denoiser:
+        """A denoiser that reads the tensors in `arguments`. Follows a `refresh` with equal values."""

@@ -1,0 +1,1 @@
+"""The search: schedule tables, the step, and the owner of buffers and graphs."""
