@@ -1,0 +1,57 @@
+"""Eq. 1-5 in real transforms. With R the real FFT over (F, H, W):
+
+    R(out) = g₀·R(a·z + b·ε + c·(η1 + η2)) + g₁·R(y1 + y2) − i·(g₂·R(c·(η1 − η2)) + g₃·R(y1 − y2))
+
+A symmetric mask has no g₂ and g₃. Each backend is a class, made once for a shape and its gains.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+FHW = (-3, -2, -1)
+
+Weights = tuple[float, float, float]
+"""(a, b, c): the weights of z, of ε and of each η."""
+
+Draws = Tensor | tuple[Tensor, ...]
+"""η1, η2, y1 and y2, as one (B, 4, C, F, H, W) tensor or as four of (B, C, F, H, W)."""
+
+
+class Refiner(Protocol):
+    """The op, for one shape, dtype and device."""
+
+    def __init__(self, gains: Tensor, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
+        """`gains` is (2 or 4, F, H, W), float64, on the CPU, with the zero frequency first."""
+
+    def __call__(self, z: Tensor, epsilon: Tensor | None, draws: Draws, weights: Weights) -> Tensor:
+        """A new tensor like `z`. `epsilon` is like `z` too; the draws are of any float dtype."""
+
+
+def half_spectrum(gains: Tensor) -> Tensor:
+    """The gains on a real FFT's bins, (2 or 4, F, H, W // 2 + 1), with the inverse's 1/N folded in."""
+    return gains[..., : gains.shape[-1] // 2 + 1] / gains[0].numel()
+
+
+class TorchRefiner:
+    """The definition. It runs anywhere, in float64 too, and can be differentiated."""
+
+    def __init__(self, gains: Tensor, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
+        self.work = torch.float64 if dtype == torch.float64 else torch.float32
+        phases = torch.tensor([1, 1, -1j, -1j], device="cpu")[: len(gains), None, None, None]
+        self.gains = (phases * half_spectrum(gains)).to(self.work.to_complex()).to(device).unbind()
+
+    def __call__(self, z: Tensor, epsilon: Tensor | None, draws: Draws, weights: Weights) -> Tensor:
+        eta1, eta2, y1, y2 = (
+            d.to(self.work) for d in (draws.unbind(1) if isinstance(draws, Tensor) else draws)
+        )
+        a, b, c = weights
+        low = (eta1 + eta2).mul_(c).add_(z.to(self.work), alpha=a)
+        if epsilon is not None:
+            low.add_(epsilon.to(self.work), alpha=b)
+        others = [y1 + y2] if len(self.gains) == 2 else [y1 + y2, c * (eta1 - eta2), y1 - y2]
+        spectrum = torch.fft.rfftn(low, dim=FHW).mul_(self.gains[0])
+        for part, gain in zip(others, self.gains[1:], strict=True):
+            spectrum.addcmul_(torch.fft.rfftn(part, dim=FHW), gain)
+        return torch.fft.irfftn(spectrum, z.shape[-3:], FHW, norm="forward").to(z.dtype).contiguous()
