@@ -1,0 +1,1 @@
+"""How the demo model is made: its clips, captions, architecture and training."""

@@ -1,0 +1,5 @@
+"""What each prior does to the demo model's videos: `python -m benchmarks.quality`."""
+
+from pathlib import Path
+
+RESULTS = Path(__file__).parents[1] / "results" / "quality.json"

@@ -1,0 +1,34 @@
+"""A miniature AnimateDiff that needs no download. It draws one coloured shape moving in a straight line.
+
+It knows prompts like "a red circle moving right"; docs/demo.md lists its words.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from diffusers import AnimateDiffPipeline
+
+FOLDER = Path(__file__).parent / "model"
+
+# The call's arguments. The model was trained at this size and frame count alone.
+SETTINGS: dict[str, Any] = {
+    "num_frames": 8,
+    "height": 64,
+    "width": 64,
+    "num_inference_steps": 25,
+    "guidance_scale": 2.0,
+}
+
+
+def load(folder: str | Path = FOLDER) -> AnimateDiffPipeline:
+    """A new pipeline on the CPU, in float32. `folder` may name the result of another training run."""
+    import torch
+    from diffusers import AnimateDiffPipeline
+
+    # The motion modules are already inside the UNet.
+    return AnimateDiffPipeline.from_pretrained(
+        folder, motion_adapter=None, dtype=torch.float32, local_files_only=True
+    )
