@@ -1,0 +1,22 @@
+"""The `freqprior-fast` command. Nothing heavy is imported until the arguments have been checked."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from freqprior_fast.cli.arguments import build_parser
+from freqprior_fast.errors import UnsupportedError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    try:
+        return import_module(f"{__name__}.{args.command}").run(args)
+    except (ValueError, OSError, UnsupportedError) as error:
+        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"{parser.prog}: interrupted", file=sys.stderr)
+        return 130
