@@ -3,12 +3,15 @@
 It shares no code with what it checks.
 """
 
+import copy
+import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from freqprior_fast.config import LowPass
+from freqprior_fast.config import LowPass, Options
 
 FHW = (-3, -2, -1)
 
@@ -63,3 +66,139 @@ def free_init(z_noise: Tensor, mask: Tensor, eta: Tensor) -> Tensor:
     low = torch.fft.ifftshift(mask, dim=FHW).to(z_noise)
     spectrum = torch.fft.fftn(z_noise, dim=FHW) * low + torch.fft.fftn(eta, dim=FHW) * (1 - low)
     return torch.fft.ifftn(spectrum, dim=FHW).real
+
+
+def pyoco(epsilon: Tensor, shared: Tensor | None, alpha: float) -> Tensor:
+    """PYoCo's mixed noise (Eq. 6) given the (B, C, 1, H, W) `shared` noise; else its progressive noise."""
+    if shared is not None:
+        return (alpha * shared + epsilon) / math.sqrt(1 + alpha**2)
+    noise = epsilon.clone()
+    for i in range(1, noise.shape[2]):
+        noise[:, :, i] = (alpha * noise[:, :, i - 1] + epsilon[:, :, i]) / math.sqrt(1 + alpha**2)
+    return noise
+
+
+def generate(pipe: Any, prompt: Any = None, *, options: Options = Options(), **arguments: Any) -> Any:  # noqa: B008
+    """Algorithm 1 on a plain diffusers pipeline; returns what `pipe(prompt, **arguments)` would.
+
+    As a baseline it is fair: the mask is cached, the draws are made on the generator's device, and no
+    video is decoded between passes. It has no `search_steps`, and ignores the options that choose a path.
+    """
+    from diffusers.utils.torch_utils import randn_tensor
+
+    if options.search_steps is not None:
+        raise ValueError(
+            f"search_steps is {options.search_steps}; the reference is the paper's, so pass None"
+        )
+    searching = options.method in ("freqprior", "freeinit")
+    if searching and options.iterations == 0:
+        return pipe(prompt, **arguments)
+
+    def draw(*shape: int) -> Tensor:
+        noise = randn_tensor(shape, arguments.get("generator"), epsilon.device, torch.float32)
+        return noise.to(epsilon.dtype)
+
+    z_T = epsilon = dtype = None
+    for _ in range(options.iterations if searching else 1):
+        start = {} if z_T is None else {"latents": z_T.to(dtype)}
+        mid_timestep = None if not searching else 0 if options.method == "freeinit" else options.mid_timestep
+        noise, z_t, alpha_bar_t = _sample_part_way(pipe, prompt, arguments | start, mid_timestep)
+        if epsilon is None:
+            epsilon, dtype = noise.to(z_t.dtype), noise.dtype
+        b, c, f, h, w = epsilon.shape
+        if not searching:
+            shared = draw(b, c, 1, h, w) if options.method == "mixed" else None
+            z_T = (
+                options.sigma * epsilon
+                if options.method == "gaussian"
+                else pyoco(epsilon, shared, options.alpha)
+            )
+            break
+        z_noise = renoise(z_t, epsilon, alpha_bar_t, float(pipe.scheduler.alphas_cumprod[-1]))
+        low_pass = options.low_pass
+        cached = isinstance(low_pass, LowPass)
+        mask = _mask_on(epsilon.device, (f, h, w), low_pass) if cached else low_pass_mask((f, h, w), low_pass)
+        draws = draw(b, c, f, h, w) if options.method == "freeinit" else draw(b, 4, c, f, h, w)
+        if getattr(pipe, "free_noise_enabled", False):  # the draws repeat frames as ε does
+            for i in range(f):
+                first = next(j for j in range(i + 1) if epsilon[:, :, i].equal(epsilon[:, :, j]))
+                draws[..., i, :, :] = draws[..., first, :, :]
+        if options.method == "freeinit":
+            z_T = free_init(z_noise, mask, draws)
+        else:
+            z_T = refine(z_noise, mask, options.ratio, *draws.unbind(1))
+    assert z_T is not None
+    return pipe(prompt, **arguments | {"latents": z_T.to(dtype)})
+
+
+@functools.lru_cache(8)
+def _mask_on(device: torch.device, shape: tuple[int, ...], low_pass: LowPass) -> Tensor:
+    return low_pass_mask(shape, low_pass).to(device)
+
+
+class _Reached(BaseException):
+    pass
+
+
+def _sample_part_way(
+    pipe: Any, prompt: Any, arguments: dict[str, Any], mid_timestep: float | None
+) -> tuple[Tensor, Tensor, float]:
+    """The pipeline's call, cut short at `mid_timestep` (None: before any step).
+
+    Returns its starting noise; z_t, in at least float32; and ᾱ_t. Both tensors have unit variance.
+    """
+    pipe = copy.copy(pipe)
+    scheduler = pipe.scheduler = copy.deepcopy(pipe.scheduler)
+    stock_prepare, stock_step = pipe.prepare_latents, scheduler.step
+    noise = z_t = torch.empty(0)
+    calls = stop = 0
+
+    def prepare_latents(*args: Any, **kwargs: Any) -> Tensor:
+        nonlocal noise, z_t, stop
+        z_t = stock_prepare(*args, **kwargs)
+        noise = z_t / scheduler.init_noise_sigma
+        stop = 0 if mid_timestep is None else _calls_until(scheduler, mid_timestep)
+        if stop == 0:
+            raise _Reached
+        return z_t
+
+    @functools.wraps(stock_step)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        nonlocal z_t, calls
+        result = stock_step(*args, **kwargs)
+        z_t, calls = result[0], calls + 1
+        if calls == stop:
+            raise _Reached
+        return result
+
+    pipe.prepare_latents, scheduler.step = prepare_latents, step
+    processors = pipe.unet.attn_processors if hasattr(pipe, "pag_applied_layers") else None
+    final_only = ("callback", "callback_on_step_end", "denoising_end")
+    try:
+        pipe(prompt, **{name: value for name, value in arguments.items() if name not in final_only})
+    except _Reached:
+        if processors is not None:  # PAG puts them back only at the end of a call
+            pipe.unet.set_attn_processor(processors)
+
+    if z_t.ndim == 4:  # ModelScope steps on (B·F, C, H, W)
+        z_t = z_t.unflatten(0, (len(noise), -1)).transpose(1, 2)
+    z_t = z_t.to(torch.promote_types(z_t.dtype, torch.float32))
+    finished = stop == len(scheduler.timesteps)
+    if scheduler.init_noise_sigma != 1:  # these schedulers keep x0 + σ·ε
+        alpha_bar = 1 / (1 + float(scheduler.sigmas[stop]) ** 2)
+        return noise, z_t * math.sqrt(alpha_bar), 1.0 if finished else alpha_bar
+    return noise, z_t, 1.0 if finished else float(scheduler.alphas_cumprod[int(scheduler.timesteps[stop])])
+
+
+def _calls_until(scheduler: Any, mid_timestep: float) -> int:
+    """The denoiser calls before the first whole step that starts at or below `mid_timestep`."""
+    timesteps = scheduler.timesteps.tolist()
+    step_lengths = [scheduler.order] * len(timesteps)
+    if type(scheduler).__name__ == "PNDMScheduler":
+        step_lengths[:0] = [2] if scheduler.config.skip_prk_steps else [4, 4, 4]
+    calls = 0
+    for length in step_lengths:
+        if calls >= len(timesteps) or (mid_timestep > 0 and timesteps[calls] <= mid_timestep):
+            break
+        calls += length
+    return min(calls, len(timesteps))

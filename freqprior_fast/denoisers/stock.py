@@ -1,0 +1,137 @@
+"""The user's own network as a `Model`, and the fingerprint that says when its graphs are stale."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from freqprior_fast.arguments import leaves
+from freqprior_fast.errors import UnsupportedError
+from freqprior_fast.protocol import Arguments
+
+KNOWN_PACKAGES = ("torch.nn.modules.", "diffusers.", "peft.")
+"""Their layers do the same on every call, given the same attributes, so a replay can stand in for them."""
+
+_PLAIN = frozenset({bool, int, str, type(None), torch.dtype, torch.device})
+_MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers"}
+
+
+@dataclass(frozen=True)
+class StockDenoiser:
+    network: nn.Module
+    arguments: Arguments
+    copies: int
+    time_per_sample: bool
+
+    def load(self) -> None:
+        pass
+
+    def embed(self, timesteps: Tensor) -> Tensor:
+        return timesteps
+
+    def __call__(self, latents: Tensor, time: Tensor) -> Tensor:
+        sample = torch.cat([latents] * self.copies)
+        time = time.expand(len(sample)) if self.time_per_sample else time
+        return self.network(sample, time, **self.arguments, return_dict=False)[0]
+
+
+@dataclass(frozen=True)
+class StockModel:
+    """`network(latents, timestep, **arguments)`. `time_per_sample` gives it a (B,) timestep, for Latte.
+
+    It can always be bound and run eagerly. `refresh` raises if it cannot be captured.
+    """
+
+    network: nn.Module
+    time_per_sample: bool = False
+    name = "stock"
+
+    def refresh(self, arguments: Arguments, shape: tuple[int, ...], copies: int) -> Hashable:
+        return fingerprint(self.network, arguments)
+
+    def bind(self, arguments: Arguments, shape: tuple[int, ...], copies: int) -> StockDenoiser:
+        return StockDenoiser(self.network, arguments, copies, self.time_per_sample)
+
+
+def fingerprint(network: nn.Module, arguments: Arguments) -> Hashable:
+    """All that a graph of `network` bakes in: classes, plain attributes, and where each tensor lies.
+
+    A graph reads the weights themselves, so their values do not matter. Raises `UnsupportedError` where
+    Python would have to run at each step.
+    """
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        raise UnsupportedError("a global forward hook is registered")
+    devices: set[torch.device] = set()
+    key: list[Hashable] = []
+    for path, leaf in leaves(arguments):
+        if isinstance(leaf, Tensor):
+            devices.add(leaf.device)
+        elif type(leaf) in _PLAIN or isinstance(leaf, float):
+            key.append((path, leaf))
+        else:
+            raise UnsupportedError(f"the argument {'.'.join(map(str, path))} is a {type(leaf).__name__}")
+    for name, module in network.named_modules():
+        if reason := _why_not_replayable(module):
+            raise UnsupportedError(f"{name or 'the model'} {reason}")
+        state = [(n, _freeze(v, devices)) for n, v in vars(module).items() if n not in _MODULE_PLUMBING]
+        key.append((name, id(module), type(module).forward, *state))
+    if len(devices) > 1:
+        raise UnsupportedError(f"the model's tensors lie on {' and '.join(sorted(map(str, devices)))}")
+    return tuple(key)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` runs anything but its class's `forward`, or what `torch.compile` made of it."""
+    attributes = vars(module)
+    if module._forward_hooks or module._forward_pre_hooks or "_hf_hook" in attributes:
+        return True
+    # Removing an offloading hook leaves the class's own `forward` behind as an attribute.
+    replaced = "forward" in attributes and "_orig_mod" not in module._modules
+    return replaced and getattr(attributes["forward"], "__func__", None) is not type(module).forward
+
+
+def _known(code: Any) -> bool:
+    return (getattr(code, "__module__", None) or "").startswith(KNOWN_PACKAGES)
+
+
+def _why_not_replayable(module: nn.Module) -> str | None:
+    kind, attributes = type(module), vars(module)
+    if "_orig_mod" in module._modules or attributes.get("_compiled_call_impl") is not None:
+        return "is under torch.compile"
+    if not (_known(kind) and _known(kind.forward)):
+        return f"is a {kind.__name__}, whose code may hold Python state"
+    if has_hooks(module):
+        return "has a hook (offloading, layerwise casting and caching add them)"
+    if "processor" in attributes and not _known(type(attributes["processor"])):
+        return f"has a {type(attributes['processor']).__name__}, whose code may hold Python state"
+    if module.training and isinstance(module, nn.Dropout) and module.p > 0:
+        return "draws random numbers, as dropout does until .eval()"
+    if kind.__name__ == "FreeNoiseTransformerBlock":
+        return "copies FreeNoise's frame weights from the host at each call"
+    return None
+
+
+def _freeze(value: Any, devices: set[torch.device]) -> Hashable:
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if isinstance(value, Tensor):
+        if kind not in (Tensor, nn.Parameter):
+            raise UnsupportedError(f"the model holds a {kind.__name__}, whose code may hold Python state")
+        devices.add(value.device)
+        return value.data_ptr(), value.dtype, value.shape, value.stride()
+    if isinstance(value, float):
+        return f"{value:.12g}"  # a LoRA's scale is multiplied and divided on each call, and drifts
+    if isinstance(value, dict):
+        return tuple([(name, _freeze(item, devices)) for name, item in value.items()])
+    if isinstance(value, list | tuple):
+        return tuple([_freeze(item, devices) for item in value])
+    if isinstance(value, set):
+        return frozenset([_freeze(item, devices) for item in value])
+    if "Processor" in kind.__name__:
+        return kind, _freeze(vars(value), devices)
+    if hasattr(value, "item") and not hasattr(value, "__len__"):  # a NumPy scalar
+        return value.item()
+    return kind, id(value)

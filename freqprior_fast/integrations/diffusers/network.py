@@ -1,0 +1,106 @@
+"""What the pipeline's own loop calls in place of its UNet and its scheduler."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from diffusers.models.unets.unet_3d_condition import UNet3DConditionOutput
+from torch import Tensor
+
+from freqprior_fast.errors import UnsupportedError
+from freqprior_fast.integrations.diffusers.families import uncompiled
+from freqprior_fast.ops.ddim_step import ddim_step
+from freqprior_fast.sampling.runner import Request
+from freqprior_fast.sampling.session import Session
+from freqprior_fast.sampling.table import StepTable
+from freqprior_fast.sampling.trace import Pace, nvtx_range
+
+
+def position(timestep: Any, timesteps: Tensor) -> int | None:
+    """Where `timestep` stands in `timesteps`, if it is a view of one element. Reads nothing on the device."""
+    if not isinstance(timestep, Tensor) or (timestep.numel() > 1 and any(timestep.stride())):
+        return None
+    index, rest = divmod(timestep.data_ptr() - timesteps.data_ptr(), timesteps.element_size())
+    alike = timestep.dtype == timesteps.dtype and timestep.device == timesteps.device
+    return index if alike and timesteps.is_contiguous() and not rest and 0 <= index < len(timesteps) else None
+
+
+def split_call(
+    network: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Tensor, Any, dict[str, Any]]:
+    """The latents, the timestep and the other arguments of a call of `network`, less `return_dict`."""
+    arguments = dict(kwargs)
+    if len(args) > 2:
+        names = list(inspect.signature(type(uncompiled(network)).forward).parameters)[3:]
+        arguments.update(zip(names, args[2:], strict=False))
+    arguments.pop("return_dict", None)
+    sample = args[0] if args else arguments.pop("sample" if "sample" in arguments else "hidden_states")
+    return sample, args[1] if len(args) > 1 else arguments.pop("timestep"), arguments
+
+
+class StandIn:
+    """Answers the loop's calls of the network through the session.
+
+    In a `known` loop, only a callback can change the model, or make the copies of the latents differ.
+    """
+
+    def __init__(self, session: Session, batch: int, known: bool) -> None:
+        self._session, self._batch, self._known = session, batch, known
+        self._pace = Pace(session.device)
+        self._disturbed = False
+        self.calls = 0
+
+    def disturb(self) -> None:
+        """The user's code has run."""
+        self._disturbed = True
+        self._session.distrust()
+
+    def __call__(self, network: Any, timesteps: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self._known:
+            self.disturb()
+        sample, timestep, arguments = split_call(network, args, kwargs)
+        index = position(timestep, timesteps)
+        if index is None or timesteps.device != sample.device:
+            timesteps, index = _one_timestep(timestep, sample.device), 0
+        copies = self._copies(sample)
+        with nvtx_range(f"step {self.calls}"):
+            request = Request(sample[: len(sample) // copies], copies, arguments, timesteps)
+            output = self._session.predict(request, index)
+        self.calls += 1
+        self._pace.queued()
+        self._pace.catch_up()  # so that the progress bar and Ctrl-C stay within a step of the device
+        return UNet3DConditionOutput(sample=output) if kwargs.get("return_dict", True) else (output,)
+
+    def _copies(self, sample: Tensor) -> int:
+        copies, rest = divmod(len(sample), self._batch)
+        if rest or copies == 1:
+            return 1
+        first, *others = sample.chunk(copies)
+        return copies if not self._disturbed or all(first.equal(other) for other in others) else 1
+
+
+def _one_timestep(timestep: Any, device: torch.device) -> Tensor:
+    timesteps = torch.as_tensor(timestep, device=device).reshape(-1)
+    if len(timesteps) > 1 and not (timesteps == timesteps[0]).all():
+        raise UnsupportedError(
+            "this pipeline's loop gives each sample its own timestep; call freqprior_fast.search on the "
+            "model, and pass the result as latents="
+        )
+    return timesteps[:1].clone()
+
+
+def table_step(table: StepTable, like: Tensor) -> Callable[[int, Tensor, Tensor], Tensor]:
+    """`step(index, output, latents)` for a deterministic table, in place of a scheduler's."""
+    rows = table.rows.to(like.device, torch.promote_types(like.dtype, torch.float32))
+    indices = torch.arange(len(table), device=like.device)
+    history = rows.new_zeros(like.numel())
+
+    def step(index: int, output: Tensor, latents: Tensor) -> Tensor:
+        latents = latents.clone(memory_format=torch.contiguous_format)
+        past = history.view_as(latents)
+        output = output[:, : latents.shape[1]]  # the rest is a learned variance
+        ddim_step(latents, output, past, past, rows, indices[index : index + 1], kernels=False)
+        return latents
+
+    return step

@@ -1,0 +1,95 @@
+"""CUDA graph capture."""
+
+import gc
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Protocol
+
+import torch
+
+Replay = Callable[[], None]
+
+
+class Recorder(Protocol):
+    """Turns functions into replays, which share one memory pool and so never run at the same time."""
+
+    def capture(self, function: Callable[[], None]) -> Replay:
+        """Record `function`, which has already run once and leaves its results in existing buffers."""
+
+
+_capturing = threading.Lock()  # torch allows one capture at a time in a process
+
+
+class CudaRecorder:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def capture(self, function: Callable[[], None]) -> Replay:
+        graph = torch.cuda.CUDAGraph()
+        # Autocast's cached copies of the weights die with the user's `with` block.
+        autocast = torch.autocast(
+            "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), cache_enabled=False
+        )
+        with _capturing, torch.cuda.device(self._device), autocast:
+            torch.cuda.synchronize()
+            # torch keeps one cuBLAS workspace a stream, and frees it with any graph captured there
+            # (pytorch/pytorch#193402). Clearing on both sides puts ours in this pool, for this graph alone.
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()  # the pool takes the place of what the warm-up left cached
+            collecting = gc.isenabled()
+            gc.disable()  # destroying another graph would invalidate this capture
+            try:
+                with torch.cuda.stream(torch.cuda.Stream()):
+                    graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                    try:
+                        function()
+                    finally:
+                        self._end(graph)
+            finally:
+                torch._C._cuda_clearCublasWorkspaces()
+                if collecting:
+                    gc.enable()
+        return graph.replay
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # After an invalidated capture, torch's allocator and default generator still believe that
+            # one is under way. The first can be told; the second learns it from a capture that succeeds.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            with suppress(RuntimeError):
+                blank = torch.cuda.CUDAGraph()
+                blank.capture_begin(capture_error_mode="thread_local")
+                try:
+                    torch.zeros(1, device=self._device)
+                finally:
+                    blank.capture_end()
+            raise
+
+
+RECORDERS: dict[str, Callable[[torch.device], Recorder]] = {"cuda": CudaRecorder}
+"""By device type. The tests add one for the CPU."""
+
+
+def ambient_settings(device: torch.device) -> Hashable:
+    """The settings that pick torch's kernels, and that a graph therefore bakes in."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    return (
+        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+        torch.are_deterministic_algorithms_enabled(),
+        cuda.matmul.fp32_precision,
+        cuda.matmul.allow_fp16_reduced_precision_reduction,
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        cuda.matmul.allow_fp16_accumulation,
+        cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+        cudnn.enabled,
+        cudnn.deterministic,
+        cudnn.benchmark,
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+    )

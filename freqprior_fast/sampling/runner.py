@@ -1,0 +1,208 @@
+"""The one owner of a shape's buffers, its two graphs and their pool."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from freqprior_fast.arguments import map_tensors, tensors
+from freqprior_fast.ops.ddim_step import COLUMNS, ddim_step
+from freqprior_fast.protocol import Arguments, Model
+from freqprior_fast.sampling.graphs import Recorder, Replay
+from freqprior_fast.sampling.table import StepTable
+from freqprior_fast.sampling.trace import nvtx_range
+
+TABLE_ROWS = 64
+"""Steps held on the device at once. A longer pass refills the table as it goes."""
+
+Graph = Literal["forward", "step"]
+
+Draw = Callable[[int, torch.dtype], Tensor]
+"""The noise of a stochastic step, given its index and the dtype of the model's output."""
+
+
+@contextmanager
+def lasting() -> Iterator[None]:
+    """Tensors made here outlive the call. One made under `inference_mode` could not be refilled outside."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The model is to see `torch.cat([latents] * copies)` and `arguments`, at some of the (N,) `timesteps`."""
+
+    latents: Tensor
+    copies: int
+    arguments: Arguments
+    timesteps: Tensor
+
+    def layout(self) -> Hashable:
+        """All that the buffers' sizes and types depend on."""
+        named = {("latents",): self.latents, **tensors(self.arguments)}
+        return self.copies, *((path, t.shape, t.dtype, t.device) for path, t in named.items())
+
+    def values(self) -> list[Tensor]:
+        return list(tensors(self.arguments).values())
+
+
+class Runner:
+    """Runs `_step` (a whole sampler step) and `_forward` (the denoiser alone), eagerly or as replays.
+
+    Both read only this object's buffers and the model's weights, so a graph serves every step, prompt,
+    seed and guidance scale. Whatever leaves here is a copy.
+    """
+
+    def __init__(
+        self, model: Model, key: tuple[Hashable, ...], request: Request, recorder: Recorder | None, own: bool
+    ) -> None:
+        """`own` gives the runner copies of the arguments; without them it serves one call, eagerly."""
+        self.model, self.key, self.recorder = model, key, recorder
+        self.digest = hash(key)  # a key lists every weight, and a tuple does not cache its hash
+        self.replays: dict[Graph, Replay] = {}
+        self._copies, self._shape = request.copies, tuple(request.latents.shape)
+        exact = torch.promote_types(request.latents.dtype, torch.float32)
+        with lasting():
+            self._latents = request.latents.new_zeros(self._shape)
+            self._noise = self._latents.new_zeros(self._shape, dtype=exact)
+            self._history = torch.zeros_like(self._noise)
+            self._table = self._noise.new_zeros(TABLE_ROWS, len(COLUMNS))
+            self._index = self._table.new_zeros(1, dtype=torch.int64)
+            self._arguments = map_tensors(torch.clone, request.arguments) if own else None
+            self._denoiser = model.bind(
+                self._arguments if own else request.arguments, self._shape, self._copies
+            )
+        self._times: Tensor | None = None  # TABLE_ROWS rows of `embed`
+        self._output: Tensor | None = None
+        self._embedded: tuple[Tensor, Tensor] | None = None
+
+    def load(self, arguments: Arguments) -> None:
+        """Take new values of the arguments, or notice new weights."""
+        self._embedded = None
+        if self._arguments is None:
+            self._denoiser = self.model.bind(arguments, self._shape, self._copies)
+        else:
+            values = tensors(arguments)
+            for path, buffer in tensors(self._arguments).items():
+                buffer.copy_(values[path])
+        with lasting():
+            self._denoiser.load()
+
+    def _embed(self, timesteps: Tensor, start: int, stop: int) -> None:
+        """Put the rows of `timesteps[start:stop]` at the top of the table of times."""
+        with lasting():
+            if self._embedded is None or self._embedded[0] is not timesteps:
+                self._embedded = timesteps, self._denoiser.embed(timesteps)
+            rows = self._embedded[1][start:stop]
+            if self._times is None:
+                self._times = rows.new_zeros(TABLE_ROWS, *rows.shape[1:])
+            self._times[: len(rows)] = rows
+
+    def _queue(self, table: StepTable, start: int) -> None:
+        self._embed(table.timesteps, start, start + TABLE_ROWS)
+        rows = table.rows[start : start + TABLE_ROWS].to(self._table.dtype)
+        self._table[: len(rows)].copy_(rows, non_blocking=True)
+        self._index.zero_()
+
+    def _denoise(self) -> Tensor:
+        assert self._times is not None
+        return self._denoiser(self._latents, self._times.index_select(0, self._index)[0])
+
+    def _forward(self) -> None:
+        assert self._output is not None
+        self._output.copy_(self._denoise())
+
+    def _update(self, output: Tensor, kernels: bool) -> None:
+        expected = (self._copies * self._shape[0], *self._shape[1:])
+        if output.shape != expected:
+            raise ValueError(f"the model returned shape {tuple(output.shape)}; a DDIM step needs {expected}")
+        ddim_step(
+            self._latents, output, self._noise, self._history, self._table, self._index, kernels=kernels
+        )
+        self._index.add_(1)
+
+    def _step(self, kernels: bool) -> None:
+        self._update(self._denoise(), kernels)
+
+    def _start_forward(self, request: Request, index: int) -> None:
+        self._embed(request.timesteps, index, index + 1)
+        self._index.zero_()
+        self._latents.copy_(request.latents)
+
+    def _start_pass(self, request: Request, table: StepTable) -> None:
+        self._queue(table, 0)
+        self._latents.copy_(request.latents)
+
+    def predict(self, request: Request, index: int) -> Tensor:
+        """The model's output at `request.timesteps[index]`."""
+        self._start_forward(request, index)
+        if "forward" not in self.replays:
+            with self._eagerly():
+                output = self._denoise()
+            return output.clone()
+        self.replays["forward"]()
+        assert self._output is not None
+        return self._output.clone()
+
+    def sample(
+        self, request: Request, table: StepTable, draw: Draw, kernels: bool, on_step: Callable[[], None]
+    ) -> Tensor:
+        """The latents after the steps of `table`."""
+        replay = self.replays.get("step")
+        noise: list[Tensor] = []
+        if replay and table.stochastic:  # all at once, since a CPU generator's draws reach the GPU by a sync
+            assert self._output is not None
+            noise = [draw(index, self._output.dtype) for index in range(len(table))]
+        self._start_pass(request, table)
+        for index in range(len(table)):
+            with nvtx_range(f"step {index}"):
+                if index and index % TABLE_ROWS == 0:
+                    self._queue(table, index)
+                if replay:
+                    if noise:
+                        self._noise.copy_(noise[index])
+                    replay()
+                else:
+                    with self._eagerly():
+                        output = self._denoise()
+                    if table.stochastic:
+                        self._noise.copy_(draw(index, output.dtype))
+                    self._update(output, kernels)
+            on_step()
+        return self._latents.clone()
+
+    def _eagerly(self) -> AbstractContextManager[None]:
+        # A denoiser that is kept may allocate on its first call; any other runs in the user's own mode.
+        return torch.no_grad() if self._arguments is None else lasting()
+
+    def warm_up(self, request: Request, index: int) -> Tensor:
+        """One eager call, which compiles and tunes. Returns its output."""
+        with lasting():
+            self._start_forward(request, index)
+            output = self._denoise()
+            if self._output is None:
+                self._output = torch.empty_like(output)
+        return output.clone()
+
+    def trial_step(self, request: Request, table: StepTable, kernels: bool) -> Tensor:
+        """The first step's new latents and its x0, stacked: replayed if it can be, and with nothing drawn."""
+        output = None if "step" in self.replays else self.warm_up(request, 0)
+        self._start_pass(request, table)
+        self._noise.zero_()
+        if output is None:
+            self.replays["step"]()
+        else:
+            self._update(output, kernels)
+        self._index.zero_()
+        return torch.stack([self._latents, self._history.to(self._latents.dtype)])
+
+    def capture(self, graph: Graph, kernels: bool) -> None:
+        """Follows a `warm_up` for "forward", and a `trial_step` for "step"."""
+        assert self.recorder is not None
+        with lasting():
+            function = self._forward if graph == "forward" else partial(self._step, kernels)
+            self.replays[graph] = self.recorder.capture(function)
