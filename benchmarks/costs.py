@@ -1,0 +1,138 @@
+"""Count the arithmetic, memory traffic and launches of one full-size denoiser call, with no GPU.
+
+    python -m benchmarks.costs
+
+The call is traced on the meta device. Each op counts each operand once, except that GroupNorm reads its
+input twice. Where the tuner has a choice of launches, the largest count is taken.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from benchmarks import models
+from freqprior_fast.denoisers.fused import FusedModel
+from freqprior_fast.ops.table import TORCH, Ops
+
+
+@dataclass(frozen=True)
+class Call:
+    """One op of a trace, with its meta-device arguments."""
+
+    op: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    flops: int
+    bytes: int
+    launches: int
+
+
+def _bytes(*operands: object) -> int:
+    return sum(t.nbytes for t in tree_leaves(operands) if isinstance(t, Tensor))
+
+
+def _count(op: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor) -> Call:
+    moved = _bytes(args, kwargs, None if any(out is each for each in args) else out)
+    flops, launches = 0, 1
+    if op in ("linear", "geglu", "conv"):
+        flops = 2 * math.prod(out.shape[:-1]) * args[1].numel()
+        launches += op == "conv" and args[2] is not None  # cuDNN leaves the bias to a second kernel
+    elif op == "upsample":
+        flops, launches = 2 * math.prod(args[0].shape[:-1]) * args[1].numel(), 4
+    elif op in ("attention", "sdpa"):
+        flops = 4 * args[0].numel() * args[1].shape[2]
+    elif op == "group_norm":
+        moved, launches = moved + _bytes(args[0], kwargs["skip"]), 2
+    return Call(op, args, kwargs, flops, moved, launches)
+
+
+class Trace(TorchDispatchMode):
+    """Records each op made with `whole` as one call, and every other torch op that launches a kernel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self._inside = False
+
+    def whole(self, op: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def traced(*args: Any, **kwargs: Any) -> Tensor:
+            self._inside = True
+            out = function(*args, **kwargs)
+            self._inside = False
+            self.calls.append(_count(op, args, kwargs, out))
+            return out
+
+        return traced
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        out = func(*args, **kwargs)
+        if not (
+            self._inside or func.is_view or any(word in func.__name__ for word in ("empty", "unsafe_view"))
+        ):
+            formula = flop_registry.get(func.overloadpacket)
+            flops = formula(*args, **kwargs, out_val=out) if formula else 0
+            self.calls.append(Call(func.__name__, args, kwargs, flops, _bytes(args, kwargs, out), 1))
+        return out
+
+
+def trace_fused(family: models.Family, unet: Any) -> list[Call]:
+    trace, model = Trace(), FusedModel(unet, kernels=False)
+    model.ops = Ops(*(trace.whole(op.name, getattr(TORCH, op.name)) for op in fields(Ops)))
+    latents, timestep, arguments = models.call_inputs(family, unet)
+    model.refresh(arguments, latents.shape, 2)
+    denoiser = model.bind(arguments, latents.shape, 2)
+    time = denoiser.embed(timestep[None])[0]
+    with trace:
+        denoiser(latents, time)
+    return trace.calls
+
+
+@contextmanager
+def _fused_sdpa(trace: Trace) -> Iterator[None]:
+    """On the meta device attention would decompose into matrices that no GPU builds."""
+    attend = trace.whole("sdpa", lambda q, *_, **__: torch.empty_like(q))
+    with mock.patch.object(F, "scaled_dot_product_attention", attend):
+        yield
+
+
+def trace_stock(family: models.Family, unet: Any) -> list[Call]:
+    latents, timestep, arguments = models.call_inputs(family, unet)
+    latents, trace = torch.cat([latents] * 2), Trace()
+    with _fused_sdpa(trace), trace:
+        unet(latents, timestep, **arguments)
+    return trace.calls
+
+
+def totals(calls: list[Call]) -> tuple[float, float, int]:
+    """TFLOP, GB and launches."""
+    return (
+        sum(c.flops for c in calls) / 1e12,
+        sum(c.bytes for c in calls) / 1e9,
+        sum(c.launches for c in calls),
+    )
+
+
+def table() -> str:
+    lines = ["| model | denoiser | TFLOP | GB | launches |", "|---|---|--:|--:|--:|"]
+    for family in models.FAMILIES.values():
+        unet = models.build(family.unet, "meta", torch.float16)
+        for name, trace in [("stock", trace_stock), ("fused", trace_fused)]:
+            lines.append(
+                "| {} | {} | {:.2f} | {:.1f} | {:,} |".format(family.name, name, *totals(trace(family, unet)))
+            )
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(table())

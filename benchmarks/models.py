@@ -1,0 +1,121 @@
+"""The paper's models at full size. Weights are random, as speed does not depend on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers import (
+    AnimateDiffPipeline,
+    AutoencoderKL,
+    DDIMScheduler,
+    TextToVideoSDPipeline,
+    UNet3DConditionModel,
+    UNetMotionModel,
+)
+from torch import Tensor, nn
+from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+
+
+@dataclass(frozen=True)
+class Family:
+    """A model, and the paper's settings for it."""
+
+    name: str
+    unet: Callable[[], Any]
+    text_width: int
+    text_layers: int
+    betas: str
+    size: int
+    steps: int
+    guidance: float
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        sizes = {"num_frames": 16, "height": self.size, "width": self.size}
+        return {**sizes, "num_inference_steps": self.steps, "guidance_scale": self.guidance}
+
+
+ANIMATEDIFF = Family(
+    "animatediff", partial(UNetMotionModel, 64, cross_attention_dim=768), 768, 12, "linear", 512, 25, 7.5
+)
+MODELSCOPE = Family(
+    "modelscope",
+    partial(UNet3DConditionModel, 32, cross_attention_dim=1024, attention_head_dim=64),
+    1024,
+    23,
+    "scaled_linear",
+    256,
+    50,
+    9.0,
+)
+FAMILIES = {family.name: family for family in (ANIMATEDIFF, MODELSCOPE)}
+
+
+def build(make: Callable[[], Any], device: str | torch.device, dtype: torch.dtype) -> Any:
+    """A seeded module. Layers that start at zero are filled too, as a GPU multiplies zeros faster."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        module = make().eval().requires_grad_(False)
+    for parameter in module.parameters():
+        if parameter.ndim > 1 and not parameter.is_meta and not parameter.any():
+            parameter.normal_(std=0.5 * parameter[0].numel() ** -0.5)
+    return nn.Module.to(module, dtype)
+
+
+def vae() -> AutoencoderKL:
+    """Stable Diffusion's."""
+    return AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+        sample_size=512,
+    )
+
+
+def pipeline(family: Family, device: str | torch.device, dtype: torch.dtype) -> Any:
+    letters = [*"abcdefghijklmnopqrstuvwxyz"]
+    tokens = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
+    width = family.text_width
+    text = CLIPTextConfig(
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_attention_heads=width // 64,
+        num_hidden_layers=family.text_layers,
+        bos_token_id=0,
+        eos_token_id=1,
+    )
+    parts = {
+        "unet": build(family.unet, device, dtype),
+        "vae": build(vae, device, dtype),
+        "text_encoder": build(partial(CLIPTextModel, text), device, dtype),
+        "tokenizer": CLIPTokenizer(
+            vocab={token: i for i, token in enumerate(tokens)}, merges=[], model_max_length=77
+        ),
+        "scheduler": DDIMScheduler(
+            beta_start=0.00085,
+            beta_end=0.012,
+            beta_schedule=family.betas,
+            clip_sample=False,
+            set_alpha_to_one=False,
+            steps_offset=1,
+        ),
+    }
+    pipe = (
+        AnimateDiffPipeline(motion_adapter=None, **parts)
+        if family is ANIMATEDIFF
+        else TextToVideoSDPipeline(**parts)
+    )
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def call_inputs(family: Family, unet: Any, frames: int = 16) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """The latents of one video, a timestep, and the other arguments of a guided call."""
+    like = {"device": unet.device, "dtype": unet.dtype}
+    latents = torch.randn(1, 4, frames, family.size // 8, family.size // 8, **like)
+    text = torch.randn(2, 77, family.text_width, **like)
+    text = text.repeat_interleave(frames, 0) if family is ANIMATEDIFF else text
+    return latents, torch.tensor(601, device=unet.device), {"encoder_hidden_states": text}

@@ -1,0 +1,130 @@
+"""The fused UNet as a `protocol.Model`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import UNet3DConditionModel, UNetMotionModel
+from torch import Tensor, nn
+
+from freqprior_fast.denoisers.animatediff import read_animatediff
+from freqprior_fast.denoisers.convolutions import Resnet
+from freqprior_fast.denoisers.layers import Linear, Pass
+from freqprior_fast.denoisers.modelscope import read_modelscope
+from freqprior_fast.denoisers.packing import Packing, plain_mode
+from freqprior_fast.denoisers.reader import Reader
+from freqprior_fast.denoisers.transformers import Layer, Transformer
+from freqprior_fast.denoisers.unet import UNet
+from freqprior_fast.errors import UnsupportedError
+from freqprior_fast.ops.table import KERNELS, TORCH, Ops
+from freqprior_fast.protocol import Arguments
+
+_TEXT, _POOLED = "encoder_hidden_states", "added_cond_kwargs"
+_SKIPS, _MIDDLE = "down_block_additional_residuals", "mid_block_additional_residual"
+
+
+def _read(reader: Reader, module: Any) -> UNet:
+    reader.take(module, UNetMotionModel, UNet3DConditionModel)
+    return (read_animatediff if type(module) is UNetMotionModel else read_modelscope)(reader, module)
+
+
+def _layers(unet: UNet) -> list[Layer]:
+    return [layer for block in unet.blocks() if isinstance(block, Transformer) for layer in block.layers]
+
+
+def _lora_scale(module: nn.Module, arguments: Arguments) -> float:
+    """The per-call LoRA scale, once every argument is known to be one that the fused pass reads."""
+    extras = dict(arguments.get("cross_attention_kwargs") or {})
+    scale = extras.pop("scale", 1.0)
+    known = (_TEXT, _POOLED, _SKIPS, _MIDDLE, "cross_attention_kwargs")
+    if unknown := [
+        *extras,
+        *(name for name, value in arguments.items() if value is not None and name not in known),
+    ]:
+        raise UnsupportedError(f"the fused denoiser does not model the argument {unknown[0]!r}")
+    return scale if isinstance(module, UNetMotionModel) else 1.0  # ModelScope's UNet ignores it
+
+
+def _check_inputs(unet: UNet, arguments: Arguments, shape: tuple[int, ...], copies: int) -> None:
+    videos, frames = copies * shape[0], shape[2]
+    text, like = arguments.get(_TEXT), unet.time.first.weight
+    prompts = videos * frames if unet.prompt_per_frame else videos
+    if not isinstance(text, Tensor) or text.ndim != 3 or len(text) != prompts:
+        raise UnsupportedError(f"the fused denoiser needs {_TEXT} as one tensor of {prompts} prompts")
+    if unet.pooled and not {"text_embeds", "time_ids"} <= (arguments.get(_POOLED) or {}).keys():
+        raise UnsupportedError(f"this UNet needs text_embeds and time_ids in {_POOLED}")
+    offsets = [*(arguments.get(_SKIPS) or ()), arguments.get(_MIDDLE)]
+    if any(t is not None and (len(t) != videos * frames or t.dtype != like.dtype) for t in offsets):
+        raise UnsupportedError(f"the fused denoiser needs a {like.dtype} ControlNet residual for each frame")
+    tables = [len(layer.norms[0].bias) for layer in _layers(unet) if layer.norms[0].positional]
+    if frames > min(tables, default=frames):
+        raise UnsupportedError(f"the motion module has {min(tables)} positions, too few for {frames} frames")
+
+
+class FusedDenoiser:
+    """Holds the text's keys and values. A row of `embed` holds every resnet's shift, side by side."""
+
+    def __init__(self, unet: UNet, ops: Ops, arguments: Arguments, copies: int) -> None:
+        self._unet, self._ops, self._arguments, self._copies = unet, ops, arguments, copies
+        self._like = unet.time.first.weight
+        resnets = [block for block in unet.blocks() if isinstance(block, Resnet)]
+        self._times = {resnet: resnet.time for resnet in resnets if isinstance(resnet.time, Linear)}
+        self._texts = {layer.second: layer.second.text for layer in _layers(unet) if layer.second.text}
+        with plain_mode(self._like.device):
+            self._projected: dict[object, Tensor] = {
+                attention: self._like.new_empty((*arguments[_TEXT].shape[:2], len(linear.weight)))
+                for attention, linear in self._texts.items()
+            }
+
+    def load(self) -> None:
+        with plain_mode(self._like.device):
+            text = self._arguments[_TEXT].to(self._like).contiguous()
+            for attention, linear in self._texts.items():
+                TORCH.linear(text, linear.weight, linear.bias, out=self._projected[attention])
+
+    def embed(self, timesteps: Tensor) -> Tensor:
+        with plain_mode(self._like.device):
+            time, pooled = self._unet.time, self._unet.pooled
+            embedding = time(time.sinusoids(timesteps))[:, None]
+            if pooled:
+                text, sizes = (self._arguments[_POOLED][name] for name in ("text_embeds", "time_ids"))
+                features = [text.to(self._like), pooled.sinusoids(sizes.flatten()).view(len(text), -1)]
+                embedding = embedding + pooled(torch.cat(features, -1))
+            embedding = F.silu(embedding)
+            return torch.cat(
+                [F.linear(embedding, each.weight, each.bias) for each in self._times.values()], -1
+            )
+
+    def __call__(self, latents: Tensor, time: Tensor) -> Tensor:
+        shifts = time.contiguous().split([len(linear.weight) for linear in self._times.values()], -1)
+        run = Pass(
+            self._ops,
+            self._copies * len(latents),
+            dict(zip(self._times, shifts, strict=True)),
+            self._projected,
+        )
+        with plain_mode(self._like.device):
+            latents = latents.to(self._like.dtype)
+            if self._unet.pooled:  # the halves of the batch differ from the first resnet on
+                latents = run.widen(latents)
+            return self._unet(latents, run, self._arguments.get(_SKIPS), self._arguments.get(_MIDDLE))
+
+
+class FusedModel:
+    """A `UNetMotionModel` or `UNet3DConditionModel`, run on our blocks. The module itself is only read."""
+
+    name = "fused"
+
+    def __init__(self, unet: nn.Module, *, kernels: bool) -> None:
+        self.ops = KERNELS if kernels else TORCH
+        self.packing = Packing(unet, _read, kernels)
+
+    def refresh(self, arguments: Arguments, shape: tuple[int, ...], copies: int) -> Hashable:
+        unet = self.packing.refresh(_lora_scale(self.packing.module, arguments))
+        _check_inputs(unet, arguments, shape, copies)
+        return self.packing.key, self.ops
+
+    def bind(self, arguments: Arguments, shape: tuple[int, ...], copies: int) -> FusedDenoiser:
+        assert self.packing.network is not None, "bind follows refresh"
+        return FusedDenoiser(self.packing.network, self.ops, arguments, copies)

@@ -1,0 +1,49 @@
+"""Convolution + bias + residual on channels-last images (N, H, W, C), with weights (O, taps, taps, C)."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from freqprior_fast.ops import tiles, tuning
+
+
+def convolve(x: Tensor, weight: Tensor, padding: tuple[int, int], stride: int = 1) -> Tensor:
+    """The library's convolution. The permutations are views: it reads and writes channels-last memory."""
+    result = F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), None, stride, padding)
+    return result.permute(0, 2, 3, 1).contiguous()
+
+
+def _same(weight: Tensor) -> tuple[int, int]:
+    return weight.shape[1] // 2, weight.shape[2] // 2
+
+
+def conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None, stride: int = 1
+) -> Tensor:
+    out = convolve(x, weight, _same(weight), stride)
+    if bias is not None:
+        out += bias
+    return out if residual is None else out.add_(residual)
+
+
+def fast_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None, stride: int = 1
+) -> Tensor:
+    from freqprior_fast.kernels.add import add_
+
+    def library() -> Tensor:
+        out = convolve(x, weight, _same(weight), stride)
+        return out if bias is None and residual is None else add_(out, bias, residual)
+
+    if stride != 1 or not tuning.aligned(x, weight, bias, residual) or len(weight) * x.itemsize % 16:
+        return library()
+    out = x.new_empty((*x.shape[:3], len(weight)))
+    ours = tiles.candidates(
+        "conv", out, lambda matmul: matmul(x, weight, bias, residual, out, padding=_same(weight))
+    )
+    problem = (
+        f"conv {tuple(x.shape)} {tuple(weight.shape)} bias={bias is not None} residual={residual is not None}"
+    )
+    return tuning.run_fastest(problem, x, {"cudnn": library, **ours})

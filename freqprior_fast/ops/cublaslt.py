@@ -1,0 +1,142 @@
+"""x·weightᵀ + bias + residual as one cuBLASLt call. torch has a bias or a residual there, but not both."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from ctypes import byref, c_float, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# From cublasLt.h and library_types.h.
+_TYPES = {torch.float16: 2, torch.bfloat16: 14}
+_FLOAT, _COMPUTE_FLOAT = 0, 68
+_TRANSPOSE_A, _EPILOGUE, _BIAS_POINTER, _EPILOGUE_BIAS = 3, 7, 8, 4
+_MAX_WORKSPACE, _REDUCTIONS, _REDUCE_IN_FLOAT, _ALIGNMENTS = 1, 3, 2, (5, 6, 7, 8)
+
+
+class Algorithm(ctypes.Structure):
+    """cublasLtMatmulHeuristicResult_t."""
+
+    _fields_ = (
+        ("algorithm", c_uint64 * 8),
+        ("workspace", c_size_t),
+        ("state", c_int32),
+        ("rest", c_int32 * 5),
+    )
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The sizes and row strides of out (rows, columns) = x (rows, depth) · weightᵀ."""
+
+    device: torch.device
+    dtype: torch.dtype
+    rows: int
+    columns: int
+    depth: int
+    strides: tuple[int, ...]  # of weight, x, residual and out
+    biased: bool
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    """The copy that torch has loaded."""
+    return ctypes.CDLL(f"libcublasLt.so.{str(torch.version.cuda).split('.')[0]}")
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_library(), f"cublasLt{name}")(*arguments):
+        raise RuntimeError(f"cublasLt{name} failed with status {status}")
+
+
+@cache
+def _handle(device: torch.device) -> c_void_p:
+    handle = c_void_p()
+    with torch.cuda.device(device):
+        _call("Create", byref(handle))
+    return handle
+
+
+def _create(stack: ExitStack, kind: str, *arguments: object) -> c_void_p:
+    made = c_void_p()
+    _call(f"{kind}Create", byref(made), *arguments)
+    stack.callback(_call, f"{kind}Destroy", made)
+    return made
+
+
+def _set(kind: str, target: c_void_p, attribute: int, value: Any) -> None:
+    _call(f"{kind}SetAttribute", target, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
+
+
+@contextmanager
+def _described(problem: Problem, bias: int) -> Iterator[list[c_void_p]]:
+    """The operation and its four layouts. cuBLAS is column-major, so it computes outᵀ = weight · xᵀ."""
+    with ExitStack() as stack:
+        operation = _create(stack, "MatmulDesc", _COMPUTE_FLOAT, _FLOAT)
+        _set("MatmulDesc", operation, _TRANSPOSE_A, c_int32(1))
+        if problem.biased:
+            _set("MatmulDesc", operation, _EPILOGUE, c_uint32(_EPILOGUE_BIAS))
+            _set("MatmulDesc", operation, _BIAS_POINTER, c_void_p(bias))
+        result = (problem.columns, problem.rows)
+        shapes = [(problem.depth, problem.columns), (problem.depth, problem.rows), result, result]
+        layouts = [
+            _create(stack, "MatrixLayout", _TYPES[problem.dtype], *map(c_uint64, shape), c_int64(stride))
+            for shape, stride in zip(shapes, problem.strides, strict=True)
+        ]
+        yield [operation, *layouts]
+
+
+def pose(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor
+) -> Problem | None:
+    """The problem for these 16-byte-aligned matrices, or None where cuBLASLt has no part to play."""
+    if not x.is_cuda or x.dtype not in _TYPES or torch.version.cuda is None:
+        return None
+    strides = tuple(t.stride(0) for t in (weight, x, out if residual is None else residual, out))
+    return Problem(x.device, x.dtype, len(x), len(weight), x.shape[1], strides, bias is not None)
+
+
+@lru_cache(maxsize=4096)
+def algorithms(problem: Problem, most: int = 8) -> list[Algorithm]:
+    """cuBLASLt's best guesses, in its order. The first is often not the fastest."""
+    found, count = (Algorithm * most)(), c_int32()
+    # The heuristics read only the bias pointer's alignment.
+    with _described(problem, bias=16) as described, ExitStack() as stack:
+        wishes = _create(stack, "MatmulPreference")
+        _set("MatmulPreference", wishes, _MAX_WORKSPACE, c_uint64(32 << 20))
+        _set("MatmulPreference", wishes, _REDUCTIONS, c_uint32(_REDUCE_IN_FLOAT))
+        for operand in _ALIGNMENTS:
+            _set("MatmulPreference", wishes, operand, c_uint32(16))
+        _call(
+            "MatmulAlgoGetHeuristic", _handle(problem.device), *described, wishes, most, found, byref(count)
+        )
+    return [algorithm for algorithm in found[: count.value] if algorithm.state == 0]
+
+
+def matmul(
+    problem: Problem,
+    algorithm: Algorithm,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    out: Tensor,
+) -> Tensor:
+    """Fill and return `out`, on the current stream."""
+    workspace = x.new_empty(algorithm.workspace, dtype=torch.uint8)
+    a, b, c, d, scratch = (
+        c_void_p(t.data_ptr()) for t in (weight, x, out if residual is None else residual, out, workspace)
+    )
+    with _described(problem, 0 if bias is None else bias.data_ptr()) as (operation, *layouts):
+        _call(
+            *("Matmul", _handle(x.device), operation),
+            *(byref(c_float(1)), a, layouts[0], b, layouts[1]),
+            *(byref(c_float(residual is not None)), c, layouts[2], d, layouts[3]),
+            *(byref(algorithm), scratch, c_size_t(algorithm.workspace)),
+            c_void_p(torch.cuda.current_stream(x.device).cuda_stream),
+        )
+    return out

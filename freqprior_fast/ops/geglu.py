@@ -1,0 +1,24 @@
+"""GEGLU: value · gelu(gate), where (value, gate) = x·weightᵀ + bias and the GELU is the erf one."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from freqprior_fast.ops import tiles, tuning
+from freqprior_fast.ops.linear import as_image, rows
+
+
+def geglu(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> Tensor:
+    value, gate = (F.linear(x, *half) for half in zip(weight.chunk(2), bias.chunk(2), strict=True))
+    return torch.mul(value, F.gelu(gate), out=out)
+
+
+def fast_geglu(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> Tensor:
+    if not tuning.aligned(x, weight, bias, out):
+        return geglu(x, weight, bias, out)
+    operands = (as_image(rows(x)), weight[:, None, None], bias, None, as_image(rows(out)))
+    ours = tiles.candidates("geglu", out, lambda matmul: matmul(*operands))
+    candidates = {"torch": partial(geglu, x, weight, bias, out), **ours}
+    return tuning.run_fastest(f"geglu {len(rows(x))} {tuple(weight.shape)}", x, candidates)

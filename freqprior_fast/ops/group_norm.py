@@ -1,0 +1,52 @@
+"""silu(GroupNorm(cat(x, skip) + shift)) on videos (B, F, H, W, C), frame by frame or across the frames.
+
+`shift` is (B or 1, C): the previous convolution's bias and the time embedding.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _samples(x: Tensor, across_frames: bool) -> Tensor:
+    return x.view(len(x) * (1 if across_frames else x.shape[1]), -1, x.shape[-1])
+
+
+def group_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    *,
+    groups: int,
+    eps: float,
+    across_frames: bool,
+    silu: bool,
+    shift: Tensor | None = None,
+    skip: Tensor | None = None,
+) -> Tensor:
+    if skip is not None:
+        x = torch.cat([x, skip], -1)
+    if shift is not None:
+        x = x + shift[:, None, None, None]
+    image = _samples(x, across_frames)[:, :, None].permute(0, 3, 1, 2)
+    out = F.group_norm(image, groups, weight, bias, eps).permute(0, 2, 3, 1).contiguous().view(x.shape)
+    return F.silu(out, inplace=True) if silu else out
+
+
+def fast_group_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    *,
+    groups: int,
+    eps: float,
+    across_frames: bool,
+    silu: bool,
+    shift: Tensor | None = None,
+    skip: Tensor | None = None,
+) -> Tensor:
+    from freqprior_fast.kernels.group_norm import group_norm as kernel
+
+    joined = None if skip is None else _samples(skip, across_frames)
+    out = kernel(_samples(x, across_frames), joined, shift, weight, bias, groups=groups, eps=eps, silu=silu)
+    return out.view(*x.shape[:-1], -1)

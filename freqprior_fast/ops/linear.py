@@ -1,0 +1,61 @@
+"""x·weightᵀ + bias + residual, over the last axis. Any operand may be a slice of wider rows."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from freqprior_fast.ops import cublaslt, tiles, tuning
+
+
+def rows(tensor: Tensor) -> Tensor:
+    """The same memory as a matrix."""
+    return tensor.view(-1, tensor.shape[-1])
+
+
+def as_image(matrix: Tensor) -> Tensor:
+    """A matrix as the matmul kernel takes it: an image of one row."""
+    return matrix[None, None]
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    out = x.new_empty((*x.shape[:-1], len(weight))) if out is None else out
+    if bias is None:
+        torch.mm(rows(x), weight.T, out=rows(out))
+    else:
+        torch.addmm(bias, rows(x), weight.T, out=rows(out))
+    return out if residual is None else out.add_(residual)
+
+
+def fast_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    out = x.new_empty((*x.shape[:-1], len(weight))) if out is None else out
+    if not tuning.aligned(x, weight, bias, residual, out):
+        return linear(x, weight, bias, residual, out)
+    source, target = rows(x), rows(out)
+    added = None if residual is None else rows(residual)
+    operands = (source, weight, bias, added, target)
+    candidates = {"torch": partial(linear, *operands)}
+    if problem := cublaslt.pose(*operands):
+        for rank, algorithm in enumerate(cublaslt.algorithms(problem)):
+            candidates[f"cublaslt {rank}"] = partial(cublaslt.matmul, problem, algorithm, *operands)
+
+    def run(matmul):  # type: ignore[no-untyped-def]
+        matmul(
+            as_image(source),
+            weight[:, None, None],
+            bias,
+            None if added is None else as_image(added),
+            as_image(target),
+        )
+
+    name = f"linear {len(source)} {tuple(weight.shape)} bias={bias is not None} residual={added is not None}"
+    tuning.run_fastest(
+        f"{name} {source.stride(0)} {target.stride(0)}",
+        x,
+        {**candidates, **tiles.candidates("linear", target, run)},
+    )
+    return out

@@ -1,0 +1,121 @@
+"""Time the ways to run an op at a shape, once, and remember the fastest.
+
+Timings go to one JSON file for each GPU model and software version, under `$FREQPRIOR_CACHE_DIR`
+(by default ~/.cache/freqprior-fast). Deleting it costs only the time to measure again.
+"""
+
+import contextlib
+import json
+import os
+import re
+import threading
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+Candidates = Mapping[str, Callable[[], Tensor]]
+"""Equivalent ways to compute one result, by name. Those of our own kernels start with "triton"."""
+
+_REPEATS = 4
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What decides which tiles are offered."""
+
+    capability: int
+    shared_bytes: int
+    multiprocessors: int
+
+    @property
+    def tma(self) -> bool:
+        return self.capability >= 90
+
+
+@cache
+def gpu(device: torch.device) -> Gpu:
+    if device.type != "cuda":  # the interpreter; few multiprocessors, so that small inputs loop over tiles
+        return Gpu(90, 227 << 10, 2)
+    card = torch.cuda.get_device_properties(device)
+    return Gpu(10 * card.major + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count)
+
+
+def aligned(*tensors: Tensor | None) -> bool:
+    """Whether every row of each tensor is contiguous, and starts and ends on a multiple of 16 bytes."""
+    return all(
+        t.stride(-1) == 1
+        and t.data_ptr() % 16 == 0
+        and all(n * t.itemsize % 16 == 0 for n in (t.shape[-1], *t.stride()[:-1]))
+        for t in tensors
+        if t is not None
+    )
+
+
+def _path(device: torch.device) -> Path:
+    folder = os.environ.get("FREQPRIOR_CACHE_DIR") or Path.home() / ".cache" / "freqprior-fast"
+    name = f"{torch.cuda.get_device_name(device)} torch {torch.__version__} triton {version('triton')}"
+    return Path(folder) / (re.sub(r"[^\w.]+", "-", name) + ".json")
+
+
+def _read(path: Path) -> dict[str, dict[str, float]]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+@cache
+def timings(device: torch.device) -> dict[str, dict[str, float]]:
+    """Microseconds, by problem and then by candidate."""
+    return _read(_path(device))
+
+
+def _save(device: torch.device) -> None:
+    path = _path(device)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    with contextlib.suppress(OSError):  # on a read-only file system each process measures for itself
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(json.dumps(_read(path) | timings(device)))
+        draft.replace(path)
+
+
+def microseconds(run: Callable[[], object], repeats: int = _REPEATS) -> float:
+    """The device time of `run`, with no launch overhead: the GPU is held back while the host queues work."""
+    run()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(500_000 * repeats)
+    start.record()
+    for _ in range(repeats):
+        run()
+    end.record()
+    end.synchronize()
+    return 1000 * start.elapsed_time(end) / repeats
+
+
+def _measure(candidates: Candidates) -> dict[str, float]:
+    # Two rounds, so that one disturbance or a change of clock does not decide.
+    rounds = [{name: microseconds(run) for name, run in candidates.items()} for _ in range(2)]
+    return {name: round(min(times[name] for times in rounds), 2) for name in candidates}
+
+
+def run_fastest(problem: str, like: Tensor, candidates: Candidates) -> Tensor:
+    """The result of the candidate that is fastest for `problem`, on the device and in the dtype of `like`.
+
+    In the interpreter, where time means nothing, it is the first of our own kernels.
+    """
+    if not like.is_cuda or len(candidates) == 1:
+        return candidates[min(candidates, key=lambda name: not name.startswith("triton"))]()
+    problem = f"{problem} {like.dtype}"
+    with _lock:
+        known = timings(like.device)
+        if not candidates.keys() <= known.get(problem, {}).keys():
+            known[problem] = _measure(candidates)
+            _save(like.device)
+    return candidates[min(candidates, key=known[problem].__getitem__)]()

@@ -1,0 +1,258 @@
+"""Linear layers and convolutions as one tiled product, with bias, residual and GEGLU in the epilogue.
+
+    out[n, h, w, o] = Σ_(i, j, c) x[n, h + i − top, w + j − left, c] · weight[o, i, j, c] + bias[o] + residual
+
+Every operand goes through a tensor descriptor, which reads zeros past the edges: that is the
+convolution's padding, and it makes offsets past 2³¹ the copy engine's business. A linear layer is the
+case of one tap on a one-row image.
+"""
+
+import math
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from freqprior_fast.kernels.descriptors import describe, opened
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A program's share: `rows` pixels by `columns + tail` accumulators, `depth` input channels at a time.
+
+    The tail is a second, narrower product. With it, widths such as 320 = 256 + 64 need no padding.
+    `resident` programs on each multiprocessor loop over the tiles; 0 launches a program a tile.
+    """
+
+    rows: int
+    columns: int
+    tail: int = 0
+    depth: int = 64
+    warps: int = 4
+    stages: int = 3
+    resident: int = 0
+    store: int = 64
+    transposed: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"{self.rows}x{self.columns + self.tail}x{self.depth}"
+            f"_w{self.warps}s{self.stages}r{self.resident}e{self.store}{'t' * self.transposed}"
+        )
+
+    def shared_bytes(self, itemsize: int) -> int:
+        pipeline = self.stages * (self.rows + self.columns + self.tail) * self.depth * itemsize
+        staging = self.rows * self.store * itemsize
+        return 1024 + (pipeline + staging if self.resident else max(pipeline, 2 * staging))
+
+
+@triton.jit
+def _gelu(x: tl.tensor) -> tl.tensor:
+    """x·Φ(x), the erf GELU, within 6e-7: Φ(−|x|) is 2 to the power of a minimax polynomial in |x|."""
+    a = tl.abs(x)
+    p = 0.00722963653 - 0.000492509228 * a
+    p = p * a - 0.0522208821
+    p = p * a - 0.459526303
+    p = p * a - 1.1510181
+    p = p * a - 1.00000328
+    return tl.maximum(x, 0.0) - a * tl.exp2(p)
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def _biased(total: tl.tensor, bias: tl.tensor, first: tl.tensor, width: tl.tensor) -> tl.tensor:
+    columns = first + tl.arange(0, total.shape[1])
+    return total + tl.load(bias + columns, columns < width, other=0.0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    gate: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    pixel: tl.tuple,
+    first: tl.tensor,
+    width: tl.tensor,
+) -> None:
+    """Store `total` in strips as wide as `out`'s block, so that little shared memory stages it."""
+    if total.shape[1] > out.block_shape[3]:
+        left, right = _halves(total)
+        second = first + total.shape[1] // 2
+        if gate is None:
+            _finish(left, None, bias, residual, out, pixel, first, width)
+            _finish(right, None, bias, residual, out, pixel, second, width)
+        else:
+            left_gate, right_gate = _halves(gate)
+            _finish(left, left_gate, bias, residual, out, pixel, first, width)
+            _finish(right, right_gate, bias, residual, out, pixel, second, width)
+    else:
+        if bias is not None:
+            total = _biased(total, bias, first, width)
+        if gate is not None:
+            total *= _gelu(_biased(gate, bias + width, first, width))
+        if residual is not None:
+            total += residual.load([pixel[0], pixel[1], pixel[2], first]).reshape(total.shape).to(tl.float32)
+        out.store([pixel[0], pixel[1], pixel[2], first], total.to(out.dtype).reshape(out.block_shape))
+
+
+@triton.jit
+def _product(
+    x: tl.tensor, weight: tl.tensor, total: tl.tensor, TRANSPOSED: tl.constexpr, WIDEN: tl.constexpr
+) -> tl.tensor:
+    weight = weight.reshape(weight.shape[0] * weight.shape[1], weight.shape[2])
+    if WIDEN:
+        x, weight = x.to(tl.float32), weight.to(tl.float32)
+    if TRANSPOSED:
+        return tl.dot(weight, x.T, total, input_precision="ieee")
+    else:
+        return tl.dot(x, weight.T, total, input_precision="ieee")
+
+
+@triton.jit
+def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    return tl.zeros((COLUMNS, ROWS) if TRANSPOSED else (ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def _tile(
+    index: tl.tensor,
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    tail: tl.tensor_descriptor,
+    bias: tl.tensor,
+    residual: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    sizes: tl.tuple,
+    TAPS_H: tl.constexpr,
+    TAPS_W: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
+    channels, width, across, tiles_w, tiles_h, top, left = sizes
+    ROWS: tl.constexpr = x.block_shape[0] * x.block_shape[1] * x.block_shape[2]
+    DEPTH: tl.constexpr = x.block_shape[3]
+    COLUMNS: tl.constexpr = weight.block_shape[1]
+    TAIL: tl.constexpr = 0 if tail is None else tail.block_shape[1]
+
+    # Neighbouring programs share their pixels, so that x comes from memory once.
+    first = index % across * (COLUMNS + TAIL)
+    box = index // across
+    n = box // tiles_w // tiles_h * x.block_shape[0]
+    h = box // tiles_w % tiles_h * x.block_shape[1]
+    w = box % tiles_w * x.block_shape[2]
+
+    total = _zeros(ROWS, weight.block_shape[0] * COLUMNS, TRANSPOSED)
+    if tail is not None:
+        rest = _zeros(ROWS, TAIL, TRANSPOSED)
+    for step in range(tl.cdiv(channels, DEPTH) * (TAPS_H * TAPS_W)):
+        tap = step % (TAPS_H * TAPS_W)
+        channel = step // (TAPS_H * TAPS_W) * DEPTH
+        pixels = x.load([n, h + tap // TAPS_W - top, w + tap % TAPS_W - left, channel]).reshape(ROWS, DEPTH)
+        inner = tap * channels + channel
+        total = _product(pixels, weight.load([0, first, inner]), total, TRANSPOSED, WIDEN)
+        if tail is not None:
+            rest = _product(pixels, tail.load([0, first + COLUMNS, inner]), rest, TRANSPOSED, WIDEN)
+
+    if weight.block_shape[0] == 2:
+        value, gate = _halves(total)
+        _finish(value, gate, bias, residual, out, (n, h, w), first, width)
+    else:
+        _finish(total.T if TRANSPOSED else total, None, bias, residual, out, (n, h, w), first, width)
+    if tail is not None:
+        _finish(rest.T if TRANSPOSED else rest, None, bias, residual, out, (n, h, w), first + COLUMNS, width)
+
+
+@triton.jit(do_not_specialize=["tiles", "across", "tiles_w", "tiles_h", "top", "left"])
+def matmul_kernel(
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    tail: tl.tensor_descriptor,
+    bias: tl.tensor,
+    residual: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    tiles: tl.tensor,
+    channels: tl.tensor,
+    width: tl.tensor,
+    across: tl.tensor,
+    tiles_w: tl.tensor,
+    tiles_h: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    TAPS_H: tl.constexpr,
+    TAPS_W: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    TMA: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
+    x, weight, out = opened(x, TMA), opened(weight, TMA), opened(out, TMA)
+    if tail is not None:
+        tail = opened(tail, TMA)
+    if residual is not None:
+        residual = opened(residual, TMA)
+    sizes = (channels, width, across, tiles_w, tiles_h, top, left)
+    if PERSISTENT:
+        for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+            _tile(index, x, weight, tail, bias, residual, out, sizes, TAPS_H, TAPS_W, TRANSPOSED, WIDEN)
+    else:
+        _tile(
+            tl.program_id(0), x, weight, tail, bias, residual, out, sizes, TAPS_H, TAPS_W, TRANSPOSED, WIDEN
+        )
+
+
+def _box(rows: int, image: tuple[int, ...]) -> tuple[int, ...]:
+    """The (n, h, w) block of `rows` pixels that pads `image` least. There are few, as each is compiled."""
+    boxes = [(rows // 16, 4, 4), (1, rows // 16, 16), (1, 1, rows), (rows // 4, 2, 2), (rows // 8, 8, 1)]
+    return min(boxes, key=lambda box: math.prod(map(triton.cdiv, image, box)))
+
+
+def matmul(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    out: Tensor,
+    *,
+    tile: Tile,
+    multiprocessors: int,
+    tma: bool,
+    padding: tuple[int, int] = (0, 0),
+) -> None:
+    """Fill `out` (N, H, W, O) from `x` (N, H, W, C) and a contiguous `weight` (O, taps, taps, C).
+
+    A weight of 2·O rows holds values and then gates, and gives GEGLU; it needs a bias. Channels are
+    contiguous, and all other strides and addresses are multiples of 16 bytes.
+    """
+    image, width = tuple(out.shape[:3]), out.shape[3]
+    parts = weight.shape[0] // width
+    box = _box(tile.rows, image)
+    columns = tile.columns // parts
+    across = triton.cdiv(width, columns + tile.tail)
+    tiles_n, tiles_h, tiles_w = map(triton.cdiv, image, box)
+    tiles = tiles_n * tiles_h * tiles_w * across
+    rows = weight.view(parts, width, -1)
+    strip = [*box, min(tile.store, tile.tail or columns)]
+    matmul_kernel[(min(tiles, tile.resident * multiprocessors or tiles),)](
+        describe(x, [*box, tile.depth], tma),
+        describe(rows, [parts, columns, tile.depth], tma),
+        describe(rows if tile.tail else None, [1, tile.tail, tile.depth], tma),
+        bias,
+        describe(residual, strip, tma),
+        describe(out, strip, tma),
+        *(tiles, x.shape[3], width, across, tiles_w, tiles_h, *padding),
+        TAPS_H=weight.shape[1],
+        TAPS_W=weight.shape[2],
+        PERSISTENT=tile.resident > 0,
+        TRANSPOSED=tile.transposed,
+        TMA=tma,
+        WIDEN=x.is_cpu,  # the interpreter cannot multiply bfloat16
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )

@@ -1,0 +1,149 @@
+"""Every candidate of every op, against the op's torch definition in float64."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from freqprior_fast.accuracy import distance
+from freqprior_fast.ops import tuning
+from freqprior_fast.ops.table import KERNELS, TORCH
+from freqprior_fast.ops.upsample import phase_weights
+from tests.support import DEVICE
+
+# One rounding of the result, with room for the interpreter's bfloat16, which truncates.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+@pytest.fixture(params=TOLERANCE, ids=str)
+def draw(request):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *size, std=1.0: (std * torch.randn(size, generator=generator)).to(DEVICE, request.param)
+
+
+@pytest.fixture
+def check(monkeypatch):
+    def check(op, *args, ours=True, **kwargs):
+        wide_args, wide_kwargs = tree_map_only(torch.Tensor, lambda t: t.cpu().double(), (args, kwargs))
+        want, tolerance = getattr(TORCH, op)(*wide_args, **wide_kwargs), TOLERANCE[args[0].dtype]
+
+        def run_all(problem, like, candidates):
+            assert any(name.startswith("triton") for name in candidates) == ours
+            for name, run in candidates.items():
+                result = run()
+                assert distance(result.reshape(want.shape), want) < tolerance, name
+                result.fill_(torch.nan)  # some candidates share their output
+            return run()
+
+        monkeypatch.setattr(tuning, "run_fastest", run_all)
+        assert distance(getattr(KERNELS, op)(*args, **kwargs), want) < tolerance
+
+    return check
+
+
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 8, 8), (135, 72, 320), (300, 40, 136)])
+@pytest.mark.parametrize(("biased", "added"), [(False, False), (True, True)])
+def test_linear_on_slices_of_wider_rows(check, draw, rows, depth, width, biased, added):
+    x, weight, out = (
+        draw(1, rows, depth + 8)[..., 8:],
+        draw(width, depth + 16, std=0.1)[:, :depth],
+        draw(1, rows, width + 16),
+    )
+    edges = out.clone()
+    check(
+        "linear",
+        x,
+        weight,
+        draw(width) if biased else None,
+        draw(1, rows, width) if added else None,
+        out[..., 8:-8],
+    )
+    assert torch.equal(out[..., :8], edges[..., :8]) and torch.equal(out[..., -8:], edges[..., -8:])
+
+
+def test_linear_with_unaligned_rows(check, draw):
+    check("linear", draw(5, 7), draw(3, 7), draw(3), draw(5, 3))
+
+
+@pytest.mark.parametrize(("rows", "depth", "width"), [(3, 8, 32), (270, 80, 136)])
+def test_geglu(check, draw, rows, depth, width):
+    check(
+        "geglu",
+        draw(1, rows, depth),
+        draw(2 * width, depth, std=0.2),
+        draw(2 * width),
+        draw(1, rows, width + 8)[..., :width],
+    )
+
+
+def test_the_gelu_is_the_erf_one_everywhere(monkeypatch):
+    monkeypatch.setattr(tuning, "run_fastest", lambda problem, like, candidates: [*candidates.values()][-1]())
+    gates = torch.cat([torch.linspace(-8, 8, 252), torch.tensor([-6e4, -50, 50, 6e4])]).to(DEVICE)
+    zeros = torch.zeros(513, 8, device=DEVICE)
+    got = KERNELS.geglu(
+        zeros[:1], zeros[1:], torch.cat([torch.ones_like(gates), gates]), torch.empty_like(gates)[None]
+    )
+    assert (got[0] - torch.nn.functional.gelu(gates.double())).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("image", "taps", "width"),
+    [((2, 5, 7, 24), (3, 3), 8), ((8, 4, 4, 72), (3, 3), 320), ((2, 3, 40, 16), (3, 1), 136)],
+)
+def test_conv(check, draw, image, taps, width):
+    check("conv", draw(*image), draw(width, *taps, image[3], std=0.1), draw(width), draw(*image[:3], width))
+
+
+def test_strided_conv(check, draw):
+    check("conv", draw(2, 5, 7, 6), draw(10, 3, 3, 6, std=0.1), draw(10), None, 2)
+
+
+def test_upsample(check, draw):
+    check("upsample", draw(2, 3, 5, 16), phase_weights(draw(24, 3, 3, 16, std=0.1)).contiguous(), draw(24))
+
+
+@pytest.mark.parametrize(
+    ("video", "skip", "groups", "across_frames"),
+    [
+        ((1, 2, 3, 3, 320), 0, 32, False),
+        ((2, 1, 2, 2, 128), 192, 4, False),  # groups of 80, one across the join
+        ((2, 3, 9, 25, 64), 0, 32, True),  # several chunks
+        ((1, 1, 1, 2, 6), 9, 5, True),
+    ],
+)
+def test_group_norm(check, draw, video, skip, groups, across_frames):
+    channels = video[-1] + skip
+    extra = {"skip": draw(*video[:-1], skip)} if skip else {"shift": draw(video[0], channels + 3)[:, 3:]}
+    options = {"groups": groups, "eps": 1e-3, "across_frames": across_frames, "silu": video[0] == 2}
+    check("group_norm", draw(*video), draw(channels), draw(channels), **options, **extra)
+
+
+def test_group_norm_keeps_its_accuracy_under_a_large_mean(check, draw):
+    options = {"groups": 2, "eps": 1e-6, "across_frames": False, "silu": False}
+    check("group_norm", 300 + draw(1, 1, 8, 8, 16), draw(16), draw(16), **options)
+
+
+@pytest.mark.parametrize(("channels", "positions"), [(320, 3), (7, 1), (1280, 1)])
+def test_layer_norm(check, draw, channels, positions):
+    check(
+        "layer_norm",
+        5 + draw(2, 3, 1, 3, channels + 8)[..., 8:],
+        draw(channels),
+        draw(positions, channels),
+        1e-3,
+    )
+
+
+@pytest.mark.parametrize(("frames", "dim"), [(16, 40), (5, 64), (24, 80), (1, 160), (3, 9)])
+def test_attention_over_frames_by_stride(check, draw, frames, dim):
+    check("attention", *draw(2, frames, 2, 3, 2, dim).transpose(1, 2).unbind(3))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "dim"), [(70, 77, 40), (9, 77, 160), (64, 64, 80), (130, 150, 40), (20, 256, 64)]
+)
+def test_attention_over_pixels_and_text(check, draw, queries, keys, dim):
+    check("attention", draw(2, 1, queries, 2, dim), *draw(2, 1, keys, 2, 2, dim).unbind(3))
+
+
+def test_attention_with_a_head_too_wide_for_our_kernel(check, draw):
+    check("attention", *draw(1, 2, 9, 3, 1, 512).unbind(3), ours=False)
