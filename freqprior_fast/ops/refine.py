@@ -5,6 +5,7 @@
 A symmetric mask has no g₂ and g₃. Each backend is a class, made once for a shape and its gains.
 """
 
+from abc import ABC, abstractmethod
 from typing import Protocol
 
 import torch
@@ -26,7 +27,7 @@ class Refiner(Protocol):
         """`gains` is (2 or 4, F, H, W), float64, on the CPU, with the zero frequency first."""
 
     def __call__(self, z: Tensor, epsilon: Tensor | None, draws: Draws, weights: Weights) -> Tensor:
-        """A new tensor like `z`. `epsilon` is like `z` too; the draws are of any float dtype."""
+        """A new tensor like `z`. `epsilon` is like `z` too, or None if b is 0; the draws are any floats."""
 
 
 def half_spectrum(gains: Tensor) -> Tensor:
@@ -55,3 +56,71 @@ class TorchRefiner:
         for part, gain in zip(others, self.gains[1:], strict=True):
             spectrum.addcmul_(torch.fft.rfftn(part, dim=FHW), gain)
         return torch.fft.irfftn(spectrum, z.shape[-3:], FHW, norm="forward").to(z.dtype).contiguous()
+
+
+class KernelRefiner(ABC):
+    """What both GPU backends need first: plain layouts, the current device, and tables that stay alive."""
+
+    def __init__(self, tables: Tensor, device: torch.device) -> None:
+        self.tables = tables.float().contiguous().to(device)
+        self._index = self.tables.device.index if device.type == "cuda" else None
+        self._streams: set[int] = set()
+
+    def __call__(self, z: Tensor, epsilon: Tensor | None, draws: Draws, weights: Weights) -> Tensor:
+        stream = 0
+        if (index := self._index) is not None:
+            if torch.cuda.current_device() != index:
+                with torch.cuda.device(index):
+                    return self(z, epsilon, draws, weights)
+            # Triton's own way to the stream; the public one costs as much as a launch.
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            if stream not in self._streams:
+                # Once the plan is evicted, torch must not reuse the tables before this stream is done.
+                self.tables.record_stream(torch.cuda.current_stream())
+                self._streams.add(stream)
+        if isinstance(draws, Tensor):
+            draws = draws.float().contiguous()
+        else:
+            draws = tuple([d if d.dtype is torch.float32 and d.is_contiguous() else _dense(d) for d in draws])
+        return self.launch(
+            z.contiguous(), epsilon if epsilon is None else epsilon.contiguous(), draws, weights, stream
+        )
+
+    @abstractmethod
+    def launch(
+        self, z: Tensor, epsilon: Tensor | None, draws: Draws, weights: Weights, stream: int
+    ) -> Tensor:
+        """The op, with contiguous `z` and `epsilon`, and float32 draws whose samples are contiguous."""
+
+
+def _dense(draw: Tensor) -> Tensor:
+    draw = draw.float()
+    return draw if draw[0].is_contiguous() else draw.contiguous()
+
+
+class TritonRefiner(KernelRefiner):
+    """One prologue, one batched cuFFT, one pass over its output, and one inverse."""
+
+    BLOCK = 1024
+
+    def __init__(self, gains: Tensor, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(half_spectrum(gains), device)
+
+    def launch(
+        self, z: Tensor, epsilon: Tensor | None, draws: Draws, weights: Weights, stream: int
+    ) -> Tensor:
+        from freqprior_fast.kernels.refine import refine_blend, refine_prologue
+
+        draws = draws.unbind(1) if isinstance(draws, Tensor) else draws
+        count, batch, channels = len(self.tables), *z.shape[:2]
+        size, bins, volumes = z.numel() // batch, self.tables.numel() // count, batch * channels
+        parts = z.new_empty((count, *z.shape), dtype=torch.float32)
+        refine_prologue[(batch * -(-size // self.BLOCK),)](
+            parts, z, epsilon, *draws, *[d.stride(0) for d in draws], *weights, batch, size, count, self.BLOCK
+        )
+        spectra = torch.fft.rfftn(parts, dim=FHW).contiguous()
+        del parts
+        refine_blend[(volumes * -(-bins // self.BLOCK),)](
+            torch.view_as_real(spectra), self.tables, volumes, bins, count, self.BLOCK
+        )
+        return torch.fft.irfftn(spectra[0], z.shape[-3:], FHW, norm="forward").to(z.dtype).contiguous()

@@ -10,6 +10,8 @@ from freqprior_fast.config import LowPass, check_low_pass
 
 # A bin that lies on a hard mask's edge passes, however its radius rounds.
 _EDGE = 1 + 1e-12
+# Vectorised and scalar powers round differently, so mirror bins may differ in the last place.
+_ROUNDING = 1e-15
 
 
 def low_pass_mask(
@@ -67,4 +69,5 @@ def spectral_gains(method: str, mask: Tensor) -> Tensor:
     if method == "freeinit":
         return torch.stack([low, (1 - low) / 2])
     high, high_odd = even_and_odd((1 - mask.square()).sqrt())
-    return torch.stack([low, high, low_odd, high_odd] if low_odd.any() else [low, high]) / math.sqrt(2)
+    lopsided = low_odd.abs().max() > _ROUNDING
+    return torch.stack([low, high, low_odd, high_odd] if lopsided else [low, high]) / math.sqrt(2)

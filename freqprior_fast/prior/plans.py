@@ -11,11 +11,12 @@ from freqprior_fast.accuracy import distance
 from freqprior_fast.config import Backend, LowPass, check_low_pass
 from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.ops.backend import FASTEST_FIRST, BackendName, choose_backend, passed_over, refusal
-from freqprior_fast.ops.refine import Refiner, TorchRefiner
+from freqprior_fast.ops.refine import Refiner, TorchRefiner, TritonRefiner
+from freqprior_fast.ops.refine_cuda import CudaRefiner
 from freqprior_fast.prior.masks import low_pass_mask, spectral_gains
 
 CACHE_SIZE = 16
-REFINERS: dict[BackendName, type[Refiner]] = {"torch": TorchRefiner}
+REFINERS: dict[BackendName, type[Refiner]] = {"cuda": CudaRefiner, "triton": TritonRefiner}
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,11 @@ def plan_for(method: str, z: Tensor, low_pass: LowPass | Tensor, backend: Backen
     if z.is_cuda and torch.cuda.is_current_stream_capturing():
         _captured.add(plan)
     return plan
+
+
+def clear() -> None:
+    """Free every plan that no graph has captured."""
+    _build.cache_clear()
 
 
 @lru_cache(CACHE_SIZE)
