@@ -48,7 +48,7 @@ def choose_backend(requested: Backend, device: torch.device | str, dtype: torch.
         if reason := why_unavailable(requested, device, dtype):
             raise refusal(requested, reason)
         return BackendChoice(requested)
-    reasons = []
+    reasons: list[str] = []
     for name in FASTEST_FIRST[:-1]:
         on_gpu = torch.device(device).type == "cuda"
         reason = why_unavailable(name if on_gpu else "cuda", device, dtype)
