@@ -13,12 +13,11 @@ import pytest
 import torch
 
 import freqprior_fast as fp
+from benchmarks.timing import DEVICE, ON_GPU, finish
 from freqprior_fast import reference
 from freqprior_fast.accuracy import distance
-from tests.support import DEVICE
 from tests.support.refinement import PATHS, expected, running
 
-ON_GPU = DEVICE.type == "cuda"
 SHAPES = {
     "animatediff": (1, 4, 16, 64, 64),
     "modelscope": (1, 4, 16, 32, 32),
@@ -49,11 +48,6 @@ def contender(rival, z_noise, generator):
         return refine(z_noise, mask, 0.8, *noise)
 
     yield run, 0
-
-
-def finish():
-    if ON_GPU:
-        torch.cuda.synchronize()
 
 
 @pytest.mark.parametrize("source", ["supplied", "drawn"])

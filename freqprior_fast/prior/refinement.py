@@ -39,6 +39,10 @@ def refine(
     `z_noise` is (B, C, F, H, W), of any float dtype and strides; the result is a new tensor of that dtype.
     `ratio` is cos θ. η1, η2, y1 and y2 are `noise`, or else one float32 draw of (B, 4, C, F, H, W).
     """
+    if torch.compiler.is_compiling():  # Dynamo would trace through the cache, and plan on every call
+        return torch.compiler.disable(refine)(
+            z_noise, ratio=ratio, low_pass=low_pass, generator=generator, noise=noise, backend=backend
+        )
     check_latents("z_noise", z_noise)
     z_weight, eta_weight = _mixing_weights(ratio)
     given = () if noise is None else _checked_noise(noise, z_noise)

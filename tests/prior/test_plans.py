@@ -58,6 +58,15 @@ def test_running_out_of_memory_is_not_held_against_a_backend(refiners):
     assert plans.plan_for("freqprior", z_noise, fp.LowPass(), "auto").backend == "cuda"
 
 
+def test_a_compiled_caller_plans_once(refiners):
+    refiners["cuda"] = made = mock.Mock(wraps=TorchRefiner)
+    z_noise, noise = inputs(SHAPE)
+    compiled = torch.compile(lambda z: fp.refine(2 * z, noise=noise), backend="eager")
+    for _ in range(3):
+        assert distance(compiled(z_noise), expected(2 * z_noise, noise, fp.LowPass())) < 1e-5
+    assert made.call_count == 1
+
+
 def test_equal_masks_share_a_plan():
     z_noise, _ = inputs(SHAPE)
     for make in (fp.LowPass, lambda: torch.full(SHAPE[2:], 0.5)):

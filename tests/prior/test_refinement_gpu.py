@@ -30,6 +30,14 @@ class TestEveryPath:
         got = fp.refine(z_noise, noise=noise, backend=backend)
         assert distance(got, expected(z_noise, noise, fp.LowPass())) < 1e-5
 
+    def test_offsets_past_32_bits(self, backend):
+        if torch.cuda.mem_get_info()[0] < 10 * 2**30:
+            pytest.skip("needs 10 GiB of free memory")
+        z_noise, (eta1, *others) = inputs((2, *SHAPE[1:]))
+        far = torch.empty_strided(eta1.shape, (2**31 + 16, *eta1.stride()[1:]), device="cuda").copy_(eta1)
+        got = fp.refine(z_noise, noise=(far, *others), backend=backend)
+        assert distance(got, expected(z_noise, (eta1, *others), fp.LowPass())) < 1e-5
+
     def test_runs_on_the_current_stream(self, backend):
         z_noise, noise = inputs(SHAPE)
         late = torch.zeros_like(z_noise)
