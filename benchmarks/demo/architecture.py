@@ -32,7 +32,7 @@ def build_pipeline() -> AnimateDiffPipeline:
         layers_per_block=1,
         norm_num_groups=8,
         sample_size=SIZE,
-        scaling_factor=4.0,  # gives the latents about unit variance
+        scaling_factor=4.8,  # gives the latents about unit variance
         force_upcast=False,
     )
     unet = UNetMotionModel(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import l1_loss, mse_loss
 
 from benchmarks.demo.captions import KEYWORDS, caption
-from benchmarks.demo.clips import FRAMES, SUBJECTS, Studio
+from benchmarks.demo.clips import CELL, FRAMES, SIZE, SUBJECTS, Studio
 
 Loss = Callable[[], Tensor]
 
@@ -58,23 +58,46 @@ def vae_loss(pipe: AnimateDiffPipeline, batch: int) -> Loss:
     return loss
 
 
+def travel_modes() -> Tensor:
+    """(2, F, H/8, W/8): time·x and time·y, each of unit length. A moving shape projects on them."""
+    time, place = (torch.arange(n) - (n - 1) / 2 for n in (FRAMES, SIZE // CELL))
+    t, y, x = torch.meshgrid(time, place, place, indexing="ij")
+    return torch.stack([t * x, t * y]) / (t * x).norm()
+
+
 def unet_loss(pipe: AnimateDiffPipeline, batch: int) -> Loss:
-    """‖v̂(√ᾱ·z + √(1 − ᾱ)·ε, t, caption) − (√ᾱ·ε − √(1 − ᾱ)·z)‖², with ε white and Gaussian."""
+    """‖v̂(√ᾱ·z + √(1 − ᾱ)·ε, t, caption) − (√ᾱ·ε − √(1 − ᾱ)·z)‖², with ε white and Gaussian.
+
+    The direction of travel is too small a part of that error to be learned soon, so it gets help that
+    leaves the best v̂ the same. The error along `travel_modes` counts extra, and three channels of the
+    first motion module's output are taught the frame's time and the heading.
+    """
     device, studio, each = pipe.device, Studio().to(pipe.device), 100
     with torch.no_grad():
         texts = torch.cat([pipe.text_encoder(ids)[0] for ids in caption_tokens(pipe, each).split(512)])
     alphas = pipe.scheduler.alphas_cumprod.to(device)
-    scale = pipe.vae.config.scaling_factor
+    scale, modes = pipe.vae.config.scaling_factor, travel_modes().flatten(1).to(device)
+    time = torch.linspace(-2, 2, FRAMES, device=device).repeat(batch)[:, None]
+    motion_module = pipe.unet.down_blocks[0].motion_modules[0]
 
     def loss() -> Tensor:
         rows = torch.randint(len(texts), (batch,), device=device)
         z = scale * studio.latents(studio.draw(rows // each)).transpose(1, 2).contiguous()
         # Late timesteps come more often: colour, shape and path are all settled there.
-        t = (torch.rand(batch, device=device) ** 0.7 * len(alphas)).long().clamp(max=len(alphas) - 1)
+        t = (torch.rand(batch, device=device) ** 0.6 * len(alphas)).long().clamp(max=len(alphas) - 1)
         alpha = alphas[t].view(-1, 1, 1, 1, 1)
         signal, spread, epsilon = alpha.sqrt(), (1 - alpha).sqrt(), torch.randn_like(z)
         text = texts[rows][:, None].expand(-1, FRAMES, -1, -1).flatten(0, 1)
-        v = pipe.unet(signal * z + spread * epsilon, t, text).sample
-        return mse_loss(v, signal * epsilon - spread * z)
+        features: list[Tensor] = []
+        with motion_module.register_forward_hook(lambda _module, _inputs, output: features.append(output)):
+            v = pipe.unet(signal * z + spread * epsilon, t, text).sample
+        error = v - (signal * epsilon - spread * z)
+        heading = studio.heading[rows // each][:, None].expand(-1, FRAMES, -1).flatten(0, 1)
+        hints = torch.cat([time, 2 * heading], dim=1)[..., None, None]
+        return (
+            error.square().mean()
+            + 0.15 * (error.flatten(2) @ modes.T).square().mean()
+            + 0.2 * (features[0][:, :3] - hints).square().mean()
+        )
 
     return loss

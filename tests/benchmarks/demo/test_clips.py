@@ -1,6 +1,7 @@
 import random
 
 import torch
+from diffusers import AutoencoderKL
 
 from benchmarks.demo.captions import KEYWORDS, caption
 from benchmarks.demo.clips import SUBJECTS, Studio, prompt, spread_labels
@@ -29,8 +30,6 @@ def test_a_shape_never_leaves_the_picture():
 
 
 def test_scaled_latents_have_about_unit_power():
-    from diffusers import AutoencoderKL
-
     scale = AutoencoderKL.load_config(demo.FOLDER / "vae")["scaling_factor"]
     assert 0.8 < (scale * Studio().latents(every_subject())).square().mean() < 1.25
 
