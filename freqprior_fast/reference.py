@@ -98,7 +98,9 @@ def generate(pipe: Any, prompt: Any = None, *, options: Options = Options(), **a
         noise = randn_tensor(shape, arguments.get("generator"), epsilon.device, torch.float32)
         return noise.to(epsilon.dtype)
 
-    z_T = epsilon = dtype = None
+    z_T: Any = None
+    epsilon: Any = None
+    dtype = None
     for _ in range(options.iterations if searching else 1):
         start = {} if z_T is None else {"latents": z_T.to(dtype)}
         mid_timestep = None if not searching else 0 if options.method == "freeinit" else options.mid_timestep
@@ -127,7 +129,6 @@ def generate(pipe: Any, prompt: Any = None, *, options: Options = Options(), **a
             z_T = free_init(z_noise, mask, draws)
         else:
             z_T = refine(z_noise, mask, options.ratio, *draws.unbind(1))
-    assert z_T is not None
     return pipe(prompt, **arguments | {"latents": z_T.to(dtype)})
 
 

@@ -49,8 +49,10 @@ def ddim_step_kernel(
     clean = tl.minimum(tl.maximum(tl.load(row) * z + tl.load(row + 1) * m, -clip), clip)
     z = tl.load(row + 3) * clean + tl.load(row + 4) * z + tl.load(row + 5) * m
     # A term whose weight is 0 is not read: its buffer may hold an earlier call's NaNs.
-    z += sigma * tl.load(noise + at, inside & (sigma != 0), other=0.0)
-    z += momentum * (clean - tl.load(history + at, inside & (momentum != 0), other=0.0))
+    if sigma != 0:
+        z += sigma * tl.load(noise + at, inside)
+    if momentum != 0:
+        z += momentum * (clean - tl.load(history + at, inside))
     tl.store(history + at, clean, inside)
     tl.store(latents + at, z.to(latents.dtype.element_ty), inside)
 

@@ -83,7 +83,7 @@ def fingerprint(network: nn.Module, arguments: Arguments) -> Hashable:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` runs anything but its class's `forward`, or what `torch.compile` made of it."""
+    """Whether calling `module` runs anything but its class's `forward`, compiled or not."""
     attributes = vars(module)
     if module._forward_hooks or module._forward_pre_hooks or "_hf_hook" in attributes:
         return True
@@ -113,7 +113,7 @@ def _why_not_replayable(module: nn.Module) -> str | None:
     return None
 
 
-def _freeze(value: Any, devices: set[torch.device]) -> Hashable:
+def _freeze(value: Any, devices: set[torch.device]) -> Any:
     kind = type(value)
     if kind in _PLAIN:
         return value
@@ -125,7 +125,9 @@ def _freeze(value: Any, devices: set[torch.device]) -> Hashable:
     if isinstance(value, float):
         return f"{value:.12g}"  # a LoRA's scale is multiplied and divided on each call, and drifts
     if isinstance(value, dict):
-        return tuple([(name, _freeze(item, devices)) for name, item in value.items()])
+        # `load_ip_adapter` sets an attribute on the config, which leaves its items as they were.
+        items = [*value.items(), *getattr(value, "__dict__", {}).items()]
+        return tuple([(name, _freeze(item, devices)) for name, item in items])
     if isinstance(value, list | tuple):
         return tuple([_freeze(item, devices) for item in value])
     if isinstance(value, set):

@@ -34,7 +34,7 @@ def lasting() -> Iterator[None]:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """The model is to see `torch.cat([latents] * copies)` and `arguments`, at some of the (N,) `timesteps`."""
+    """The model is to see `torch.cat([latents] * copies)` and `arguments`, at some of `timesteps`."""
 
     latents: Tensor
     copies: int
@@ -73,9 +73,7 @@ class Runner:
             self._table = self._noise.new_zeros(TABLE_ROWS, len(COLUMNS))
             self._index = self._table.new_zeros(1, dtype=torch.int64)
             self._arguments = map_tensors(torch.clone, request.arguments) if own else None
-            self._denoiser = model.bind(
-                self._arguments if own else request.arguments, self._shape, self._copies
-            )
+            self._denoiser = model.bind(self._arguments or request.arguments, self._shape, self._copies)
         self._times: Tensor | None = None  # TABLE_ROWS rows of `embed`
         self._output: Tensor | None = None
         self._embedded: tuple[Tensor, Tensor] | None = None

@@ -88,7 +88,7 @@ def find_noise(
 
 @dataclass(frozen=True)
 class CallableModel:
-    """`denoise(latents, timestep)` as a `Model`, and as its own `Denoiser`. It is captured only on request."""
+    """`denoise(latents, timestep)` as a `Model`, and as its own `Denoiser`. Captured only on request."""
 
     denoise: Denoise
     capture: bool

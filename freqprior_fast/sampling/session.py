@@ -38,7 +38,7 @@ class Models:
     """The user's own code. It can always be bound and run eagerly; its `refresh` asks only for a graph."""
     fused: Callable[[bool], Model] | str = "only diffusers' video UNets have a fused form"
     """Makes the fused model, given whether to use kernels; or says why there is none."""
-    family: Hashable = None
+    family: str = ""
     """Tells apart, in the process's memory of proofs, networks that see the same shapes."""
 
 
@@ -112,7 +112,7 @@ class Session:
 
     @torch.no_grad()
     def sample(self, request: Request, table: StepTable, draw: Draw, pace: Pace | None = None) -> Tensor:
-        """The latents after the steps of `table`, as a new tensor. `draw` is called once a stochastic step."""
+        """The latents after the steps of `table`, as a new tensor. A stochastic step calls `draw` once."""
         drawn = cache(draw)  # a second attempt must not draw again
         pace = pace or Pace(self.device)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from freqprior_fast.config import Options
 from freqprior_fast.denoisers.fused import FusedModel
 from freqprior_fast.denoisers.stock import StockModel, has_hooks
-from freqprior_fast.integrations.diffusers.families import check_pipeline, family_of, uncompiled
+from freqprior_fast.integrations.diffusers.families import check_pipeline, family_of, stock_class, uncompiled
 from freqprior_fast.integrations.diffusers.takeover import Found, take_over
 from freqprior_fast.sampling.engine import Engine, one_call_on, one_call_with
 from freqprior_fast.sampling.session import Models, Session
@@ -62,6 +62,7 @@ def find_prior(pipe: Any, *args: Any, **kwargs: Any) -> Tensor:
 
     It uses the options given to `enable`, or the defaults on a pipeline that is not enabled.
     """
+    stock_class(pipe)
     enabled = pipe in _states
     state = _states[pipe] if enabled else _State(type(pipe), Options())
     try:
@@ -89,7 +90,7 @@ def report(pipe: Any) -> Report:
 def _install(pipe: Any, options: Options) -> None:
     if pipe not in _states:
         _states[pipe] = _State(type(pipe), options)
-        pipe.__class__ = _enabled_class(type(pipe))
+        pipe.__class__ = _enabled_class(pipe.__class__)
     state = _states[pipe]
     paths = [(o.denoiser, o.backend, o.cuda_graph) for o in (state.options, options)]
     if paths[0] != paths[1]:
@@ -155,7 +156,7 @@ def _models(pipe: Any) -> Models:
     network = getattr(pipe, name)
     plain = StockModel(network, time_per_sample=name == "transformer")
     inner = uncompiled(network)
-    family = (type(inner), str(dict(inner.config)))
+    family = f"{type(inner).__name__} {dict(inner.config)}"
     if inner is not network and has_hooks(network):
         return Models(plain, "torch.compile's wrapper has a hook", family)
     return Models(plain, lambda kernels: FusedModel(inner, kernels=kernels), family)

@@ -54,7 +54,7 @@ def stock_class(pipe: Any) -> type:
             check_signal(pipe.scheduler)
         cause = "is not a text-to-video pipeline that we know (FreqPrior needs frames, so no image one is)"
     raise UnsupportedError(
-        f"{kind.__name__} {cause}; use one of {', '.join(FAMILIES)}, or call freqprior_fast.search on the model"
+        f"{kind.__name__} {cause}; use one of {', '.join(FAMILIES)}, or freqprior_fast.search"
     )
 
 

@@ -30,7 +30,7 @@ class Found(BaseException):
 def take_over(
     pipe: Any, kind: type, session: Session, args: tuple[Any, ...], kwargs: dict[str, Any], prior_only: bool
 ) -> Any:
-    """`kind.__call__(pipe, *args, **kwargs)`, starting from the prior. `prior_only` raises `Found` instead."""
+    """`kind.__call__(pipe, *args, **kwargs)`, from the prior. `prior_only` raises `Found` instead."""
     stock = stock_class(pipe)
     function = kind.__call__
     known = function is stock.__call__

@@ -1,0 +1,269 @@
+"""A process that stays up: bounded memory, threads, and failures at every stage."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+import diffusers
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import freqprior_fast as fp
+from freqprior_fast.denoisers.fused import FusedModel
+from freqprior_fast.denoisers.vae import FusedDecoder
+from freqprior_fast.sampling import graphs, search
+from freqprior_fast.sampling.engine import CACHED_SHAPES
+from freqprior_fast.sampling.runner import Runner
+from tests.support import DEVICE
+from tests.support.adapters import lora
+from tests.support.paths import FASTEST, PATHS, assert_close, assert_ran
+from tests.support.pipelines import animatediff, motion_unet, run, run_reference, scheduler, sdxl, seeded
+
+
+@pytest.fixture
+def alive(monkeypatch):
+    """Every runner, fused model and fused decoder that has been made and not freed."""
+    objects = weakref.WeakSet()
+    for kind in (Runner, FusedModel, FusedDecoder):
+
+        def tracking(self, *args, original=kind.__init__, **kwargs):
+            objects.add(self)
+            original(self, *args, **kwargs)
+
+        monkeypatch.setattr(kind, "__init__", tracking)
+    return objects
+
+
+def bytes_in_tensors():
+    gc.collect()
+    if DEVICE.type == "cuda":
+        return torch.cuda.memory_allocated()
+    storages = [each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def smallest():
+    blocks = {"down_block_types": ("DownBlockMotion",), "up_block_types": ("UpBlockMotion",)}
+    return animatediff(unet=motion_unet(block_out_channels=(16,), use_motion_mid_block=False, **blocks))
+
+
+def test_200_calls_over_12_shapes_and_3_loras(alive):
+    pipe = fp.enable(smallest(), **FASTEST | {"backend": "torch"}, iterations=1)
+    for name in "abc":
+        pipe.load_lora_weights(lora(pipe, ord(name)), adapter_name=name)
+    shapes = list(product((1, 2, 3), (8, 16), (8, 16)))
+    results, memory = {}, []
+    for call in range(200):
+        frames, height, width = shapes[call // 3 % 12]  # each shape is made, used again, and evicted
+        pipe.set_adapters("abc"[call % 3])
+        got = run(pipe, num_frames=frames, height=height, width=width, num_inference_steps=2)
+        assert got.equal(results.setdefault(call % 36, got))
+        assert sum(isinstance(each, Runner) for each in alive) <= CACHED_SHAPES
+        if call % 36 == 35:
+            memory.append(bytes_in_tensors())
+    assert max(memory[2:]) <= memory[1]
+
+
+class Traffic(TorchDispatchMode):
+    """Counts ops and the values that they write: time and memory, with no clock."""
+
+    ops = values = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        self.ops += 1
+        self.values += sum(leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+        return result
+
+
+@pytest.mark.parametrize("axis", [0, 2], ids=["batch", "frames"])
+def test_ten_times_the_latents_are_at_most_ten_times_our_own_work(axis):
+    costs = []
+    for factor in (1, 10):
+        shape = [1, 4, 16, 8, 8]
+        shape[axis] *= factor
+        noise = torch.zeros(shape, device=DEVICE)
+        with Traffic() as traffic:
+            fp.search(lambda z, t: z, noise, scheduler(), num_inference_steps=4, backend="torch")
+        costs.append(traffic)
+    assert costs[1].ops <= 1.1 * costs[0].ops + 100 and costs[1].values <= 10.5 * costs[0].values
+
+
+@pytest.mark.parametrize("ending", ["disable", "drop", "move", "replace"])
+def test_everything_is_freed(alive, ending):
+    pipe = fp.enable(animatediff(), **FASTEST)
+    run(pipe, output_type="pt")
+    assert len(alive) == 3
+    gc.disable()  # a server should not have to wait for the collector
+    try:
+        match ending:
+            case "disable":
+                fp.disable(pipe)
+            case "drop":
+                del pipe
+            case "move":
+                pipe.to("cpu", torch.float64)
+            case "replace":
+                pipe.unet = motion_unet()
+        assert not alive
+    finally:
+        gc.enable()
+
+
+def test_find_prior_leaves_nothing_behind_on_a_plain_pipeline(alive):
+    pipe = animatediff()
+    fp.find_prior(pipe, "a cat", num_frames=4, num_inference_steps=4)
+    assert not alive
+
+
+@pytest.mark.gpu
+def test_disable_gives_the_gpus_memory_back():
+    pipe, used = animatediff(), []
+    for _ in range(2):  # the first time, torch's libraries and the refinement's plan take theirs
+        run(fp.enable(pipe, **FASTEST), output_type="pil")
+        fp.disable(pipe)
+        used.append((bytes_in_tensors(), torch.cuda.memory_reserved()))
+    assert used[1][0] <= used[0][0] + 2**25 + 2**20 and used[1][1] <= used[0][1] + 2**26
+
+
+@pytest.mark.parametrize("sharing", [True, False])
+def test_threads_on_two_pipelines(sharing):
+    first = animatediff()
+    first.load_lora_weights(lora(first, 1))
+    second = diffusers.AnimateDiffPAGPipeline.from_pipe(first) if sharing else animatediff()
+    second.set_progress_bar_config(disable=True)
+    pipes = [fp.enable(first, **FASTEST), fp.enable(second, ratio=0.5)]
+
+    def job(index):
+        scale = {"scale": 1 / (1 + index % 2)}
+        return run(pipes[index % 2], generator=seeded(index), cross_attention_kwargs=scale)
+
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(job, range(4)))
+    for index, got in enumerate(together):
+        assert_close(got, job(index))
+
+
+def test_a_callback_may_call_the_pipeline():
+    pipe = fp.enable(animatediff(), **FASTEST)
+    want = run(pipe)
+
+    def preview(pipeline, index, timestep, tensors):
+        if index == 1:
+            run(pipeline, prompt="a dog", generator=seeded(1))
+        return tensors
+
+    assert_close(run(pipe, callback_on_step_end=preview), want)
+
+
+def fail(monkeypatch, stage, error, times=1):
+    """Make `stage` raise `error`, after doing its work, the first `times` that it runs."""
+    owner, name = {
+        "encode": (diffusers.AnimateDiffPipeline, "encode_prompt"),
+        "refresh": (FusedModel, "refresh"),
+        "capture": (graphs.RECORDERS[DEVICE.type], "capture"),
+        "search": (Runner, "sample"),
+        "refine": (search, "renoise_and_refine"),
+        "generate": (Runner, "predict"),
+        "decode": (diffusers.AnimateDiffPipeline, "decode_latents"),
+    }[stage]
+    original, left = getattr(owner, name), [None] * times
+
+    def failing(*args, **kwargs):
+        result = original(*args, **kwargs)
+        if left:
+            left.pop()
+            raise error
+        return result
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+STAGES = ["encode", "refresh", "capture", "search", "refine", "generate", "decode"]
+STOCHASTIC = {"eta": 0.5, "output_type": "pt"}
+
+
+@pytest.fixture(scope="module")
+def want():
+    return run_reference(animatediff(), **STOCHASTIC)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_after_ctrl_c_the_next_call_is_right(monkeypatch, want, stage):
+    pipe = fp.enable(animatediff(), **FASTEST)
+    fail(monkeypatch, stage, KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(pipe, prompt="a dog", **STOCHASTIC)
+    assert_close(run(pipe, **STOCHASTIC), want)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_out_of_memory_drops_every_pipelines_caches_and_the_call_goes_on(monkeypatch, want, stage):
+    pipe, idle = fp.enable(animatediff(), **FASTEST), fp.enable(smallest(), **FASTEST | {"backend": "torch"})
+    run(idle, num_inference_steps=2)
+    fail(monkeypatch, stage, torch.OutOfMemoryError)
+    assert_close(run(pipe, **STOCHASTIC), want)
+    assert "memory ran short" in str(fp.report(pipe)) and fp.report(pipe).denoiser_calls == 8
+    run(idle, num_inference_steps=2)
+    assert fp.report(idle).captures == 2
+
+
+def test_out_of_memory_again_gives_up_the_fast_paths_and_then_the_call(monkeypatch, want):
+    pipe = fp.enable(animatediff())
+    fail(monkeypatch, "search", torch.OutOfMemoryError, times=5)
+    with pytest.raises(torch.OutOfMemoryError):
+        run(pipe, **STOCHASTIC)
+    assert_close(run(pipe, **STOCHASTIC), want)
+    assert_ran(pipe, "stock", False)
+    assert_close(run(pipe, **STOCHASTIC), want)
+    assert_ran(pipe, "fused", True)
+
+
+def raise_once(module):
+    def hook(*_):
+        handle.remove()
+        raise RuntimeError("cut short")
+
+    handle = module.register_forward_hook(hook)
+
+
+def half_sdxl():
+    pipe = sdxl().to(dtype=torch.float16)
+    pipe.vae.set_default_attn_processor()  # with the other processors, diffusers upcasts only part of it
+    return pipe
+
+
+def with_text_lora():
+    pipe = animatediff()
+    pipe.load_lora_weights(lora(pipe, 1, text_encoder=True))
+    return pipe
+
+
+@pytest.mark.parametrize(
+    ("build", "part"),
+    [
+        (lambda: animatediff(diffusers.AnimateDiffPAGPipeline), lambda pipe: pipe.vae.decoder),
+        (with_text_lora, lambda pipe: pipe.text_encoder),
+        (half_sdxl, lambda pipe: pipe.vae.decoder),
+    ],
+    ids=["pag's processors", "the text lora's scale", "sdxl's upcast vae"],
+)
+def test_what_a_stock_call_leaves_changed_when_it_fails_is_put_back(build, part):
+    pipe = fp.enable(build(), **PATHS["stock-eager"])
+    arguments = {"output_type": "pt", "cross_attention_kwargs": {"scale": 0.5}}
+    before = run(pipe, **arguments)
+    processors = pipe.unet.attn_processors
+    raise_once(part(pipe))
+    with pytest.raises(RuntimeError, match="cut short"):
+        run(pipe, **arguments)
+    assert pipe.unet.attn_processors == processors
+    assert_close(run(pipe, **arguments), before)
+
+
+def test_a_call_that_overflowed_does_not_poison_the_next(want):
+    pipe = fp.enable(animatediff(), **FASTEST)
+    assert run(pipe, latents=torch.full((1, 4, 4, 8, 8), torch.nan), eta=0.5).isnan().all()
+    assert_close(run(pipe, **STOCHASTIC), want)

@@ -1,0 +1,60 @@
+"""The engine's paths by name, so that a fallback cannot hide a fault."""
+
+import warnings
+
+import pytest
+
+import freqprior_fast as fp
+from freqprior_fast.accuracy import distance
+from tests.support import DEVICE
+from tests.support.graphs import recorded_graphs
+from tests.support.pipelines import run, run_reference
+
+BACKEND = "triton" if DEVICE.type == "cuda" else "torch"
+
+PATHS = {
+    f"{denoiser}-{'graph' if graph else 'eager'}": {
+        "denoiser": denoiser,
+        "cuda_graph": graph,
+        "backend": BACKEND,
+    }
+    for denoiser in ("fused", "stock")
+    for graph in (True, False)
+}
+FASTEST = PATHS["fused-graph"]
+
+every_path = pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
+
+TOLERANCE = 3e-5
+"""For a whole float32 generation, in which guidance multiplies each call's rounding by 7.5 or 9."""
+
+
+@pytest.fixture(autouse=True)
+def graphs_and_no_silent_fallback():
+    with recorded_graphs(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "freqprior-fast is falling back")
+        yield
+
+
+def assert_close(got, want, tolerance=TOLERANCE):
+    assert got.dtype == want.dtype
+    assert distance(got, want) <= tolerance
+
+
+def assert_differs(got, other):
+    assert distance(got, other) > 30 * TOLERANCE
+
+
+def assert_ran(pipe, denoiser, cuda_graph):
+    report = fp.report(pipe)
+    assert (report.denoiser, report.cuda_graph) == (denoiser, cuda_graph), report
+
+
+def assert_matches_reference(pipe, path=FASTEST, options=None, **arguments):
+    """Run the reference on the plain `pipe`; then enable it on `path`, and compare. Returns the result."""
+    want = run_reference(pipe, options, **arguments)
+    got = run(fp.enable(pipe, **path, **options or {}), **arguments)
+    assert_close(got, want)
+    if path:
+        assert_ran(pipe, path["denoiser"], path["cuda_graph"])
+    return got
