@@ -1,5 +1,6 @@
 """The `freqprior-fast` command. Nothing heavy is imported until the arguments have been checked."""
 
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -10,6 +11,8 @@ from freqprior_fast.errors import UnsupportedError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that it cannot spell must not end a run
     parser = build_parser()
     args = parser.parse_args(argv)
     try:

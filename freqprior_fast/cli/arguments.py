@@ -44,11 +44,12 @@ def _add_number(group: _ArgumentGroup, flag: str, default: float, meaning: str) 
     )
 
 
-def _add_blend(group: _ArgumentGroup) -> None:
+def _add_prior_shape(group: _ArgumentGroup) -> None:
     _add_number(group, "--spatial", LowPass.spatial, "the filter's spatial cut-off, as a share of Nyquist")
     _add_number(group, "--temporal", LowPass.temporal, "its temporal cut-off")
     _add_number(group, "--order", LowPass.order, "its order, if Butterworth")
     _add_number(group, "--ratio", Options.ratio, "FreqPrior's cos(theta), from 0 to 1")
+    _add_number(group, "--alpha", Options.alpha, "the frame correlation of the mixed and progressive priors")
 
 
 def _add_videos(parser: ArgumentParser) -> None:
@@ -110,9 +111,8 @@ def _add_prior(parser: ArgumentParser) -> None:
     _add_number(group, "--mid-timestep", Options.mid_timestep, "where a search pass stops; 0 is a full pass")
     add("--search-steps", type=_count, metavar="N", help="a cheaper, approximate search of N calls a pass")
     add("--low-pass", choices=get_args(MaskKind), default=LowPass.kind, help="(default: %(default)s)")
-    _add_blend(group)
+    _add_prior_shape(group)
     _add_number(group, "--sigma", Options.sigma, "the noise scale of the gaussian prior")
-    _add_number(group, "--alpha", Options.alpha, "the frame correlation of the mixed and progressive priors")
 
     add = parser.add_argument_group("path (default: auto, the fastest that is right)").add_argument
     add("--denoiser", choices=get_args(DenoiserChoice), default="auto")
@@ -125,7 +125,7 @@ def _add_covariance(parser: ArgumentParser) -> None:
     add = group.add_argument
     add("--shape", type=_count, nargs=3, action="append", metavar=("F", "H", "W"), help="of the latent")
     add("--low-pass", choices=get_args(MaskKind), action="append", help="this and --shape may be repeated")
-    _add_blend(group)
+    _add_prior_shape(group)
     add("--plot", type=Path, metavar="FILE", help="draw each prior's power by frequency: .png, .svg or .pdf")
 
 

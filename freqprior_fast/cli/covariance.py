@@ -2,23 +2,24 @@
 
 import io
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import freqprior_fast as fp
 from freqprior_fast.cli.arguments import low_pass_of
 from freqprior_fast.cli.files import check_writable, write_atomically
-from freqprior_fast.config import LowPass, Method, check_number
+from freqprior_fast.config import LowPass, MaskKind, Method, Options
 
 METHODS: tuple[Method, ...] = ("mixed", "progressive", "freeinit", "freqprior")
 TABLE_1_SHAPES = [(16, 20, 20), (16, 30, 30), (16, 40, 40)]
-TABLE_1_FILTERS = ["butterworth", "gaussian"]
+TABLE_1_FILTERS: list[MaskKind] = ["butterworth", "gaussian"]
 PLOT_FORMATS = ("png", "svg", "pdf")
 
 
 def run(args: Namespace) -> int:
     shapes = [tuple(shape) for shape in args.shape or TABLE_1_SHAPES]
     filters = [low_pass_of(args, kind) for kind in args.low_pass or TABLE_1_FILTERS]
-    check_number("ratio", args.ratio, 0, 1)
+    weights = {"ratio": args.ratio, "alpha": args.alpha}
+    Options(**weights)  # refuses bad values before torch is imported
     if args.plot:
         extension = args.plot.suffix[1:].lower()
         if extension not in PLOT_FORMATS:
@@ -28,13 +29,11 @@ def run(args: Namespace) -> int:
     rows = [_row("shape", "filter", METHODS)]
     for shape in shapes:
         for low_pass in filters:
-            errors = [
-                fp.covariance_error(name, shape, low_pass=low_pass, ratio=args.ratio) for name in METHODS
-            ]
+            errors = [fp.covariance_error(name, shape, low_pass=low_pass, **weights) for name in METHODS]
             rows.append(_row(_name(shape), low_pass.kind, [f"{error:.4f}" for error in errors]))
     print("Covariance error ||I - Sigma||_F; Gaussian noise has 0.", "", *rows, sep="\n")
     if args.plot:
-        write_atomically(args.plot, _plot(shapes[-1], filters, args.ratio, extension))
+        write_atomically(args.plot, _plot(shapes[-1], filters, weights, extension))
     return 0
 
 
@@ -46,7 +45,9 @@ def _row(shape: str, kind: str, cells: Sequence[str]) -> str:
     return f"{shape:<12} {kind:<12}" + "".join(f" {cell:>12}" for cell in cells)
 
 
-def _plot(shape: tuple[int, int, int], filters: Sequence[LowPass], ratio: float, extension: str) -> bytes:
+def _plot(
+    shape: Sequence[int], filters: Sequence[LowPass], weights: Mapping[str, float], extension: str
+) -> bytes:
     """Two cuts through each prior's power spectrum, from the zero frequency along time and along width."""
     from matplotlib.figure import Figure
 
@@ -57,7 +58,7 @@ def _plot(shape: tuple[int, int, int], filters: Sequence[LowPass], ratio: float,
     f, h, w = (n // 2 for n in shape)  # where fftshift puts the zero frequency
     for low_pass, axes in zip(filters, figure.subplots(len(filters), 2, squeeze=False), strict=True):
         for method in METHODS:
-            power = power_spectrum(method, shape, low_pass=low_pass, ratio=ratio)
+            power = power_spectrum(method, shape, low_pass=low_pass, **weights)
             # The spectrum is even, and the half below the centre reaches Nyquist.
             cuts = power[: f + 1, h, w].flip(0), power[f, h, : w + 1].flip(0)
             for plot, cut, n in zip(axes, cuts, shape[::2], strict=True):

@@ -46,8 +46,8 @@ class Worker:
 
 
 def clean(prompt: str) -> str:
-    """Without what editors add unseen: byte-order marks, outer white space and decomposed accents."""
-    return unicodedata.normalize("NFC", prompt.replace("\ufeff", "")).strip()
+    """Without what editors add unseen: byte-order marks, odd or outer white space, decomposed accents."""
+    return unicodedata.normalize("NFC", re.sub(r"\s", " ", prompt.replace("\ufeff", ""))).strip()
 
 
 def read_prompts(path: Path) -> list[str]:

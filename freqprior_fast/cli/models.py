@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -28,7 +30,8 @@ SCHEDULERS = {
 }
 PAPER_DDIM = {"timestep_spacing": "leading", "steps_offset": 1, "clip_sample": False}
 # The motion modules were trained on these betas. With Stable Diffusion's own, the videos are blurred.
-MOTION_DDIM = {**PAPER_DDIM, "beta_schedule": "linear", "beta_start": 0.00085, "beta_end": 0.012}
+MOTION_BETAS = {"beta_schedule": "linear", "beta_start": 0.00085, "beta_end": 0.012}
+MOTION_DDIM = {**PAPER_DDIM, **MOTION_BETAS, "set_alpha_to_one": True}
 MOTION_ADAPTER = "guoyww/animatediff-motion-adapter-v1-5-2"
 
 # A size of None is the model's own.
@@ -75,7 +78,11 @@ PRESETS = {
 @contextmanager
 def _fetching(location: str) -> Iterator[None]:
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", module="huggingface_hub.utils._validators"
+            )  # of diffusers' calls
+            yield
     # The hub's client, safetensors and torch each have their own errors for a missing or broken file.
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
@@ -83,6 +90,17 @@ def _fetching(location: str) -> Iterator[None]:
             f"cannot load {location!r}: {cause}.\n"
             "Check the name and the connection, or try --model demo, which needs no download."
         ) from error
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Around steps whose warnings do not apply: torchvision at import, and float32 layers in a cast."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _absolute(location: str) -> str:
@@ -109,6 +127,7 @@ def find(model: str, motion_adapter: str | None, variant: str | None) -> Source:
         source = Source("demo", "AnimateDiffPipeline", SETTINGS)
     elif model in PRESETS:
         source = PRESETS[model]
+        _pipeline_class(source.location)  # one small file shows that it can be had, before the slow imports
     elif (name := _pipeline_class(model)) in FAMILIES:
         source = replace(FAMILIES[name], location=_absolute(model))
     else:
@@ -139,7 +158,8 @@ def load(source: Source, dtype: torch.dtype, scheduler: str | None) -> Any:
     if source.location == "demo":
         from freqprior_fast import demo
 
-        pipe = demo.load().to(dtype=dtype, silence_dtype_warnings=True)
+        with _quietly():
+            pipe = demo.load().to(dtype=dtype)
     else:
         pipe = _load_checkpoint(source, dtype)
     if source.ddim is not None:
@@ -156,7 +176,8 @@ def _load_checkpoint(source: Source, dtype: torch.dtype) -> Any:
     import diffusers
     from diffusers.models.modeling_utils import no_init_weights
 
-    kind = getattr(diffusers, source.pipeline)
+    with _quietly():
+        kind = getattr(diffusers, source.pipeline)
     weights = {"dtype": dtype, "variant": source.variant}
     if source.motion_adapter is None:
         with _fetching(source.location):
@@ -170,7 +191,7 @@ def _load_checkpoint(source: Source, dtype: torch.dtype) -> Any:
     with _fetching(source.location):
         base = diffusers.UNet2DConditionModel.from_pretrained(source.location, subfolder="unet", **weights)
     try:
-        with no_init_weights():  # or it draws a billion random weights, only to overwrite them
+        with _quietly(), no_init_weights():  # or it draws a billion random weights, only to overwrite them
             unet = diffusers.UNetMotionModel.from_unet2d(base, adapter).eval()
     except (ValueError, RuntimeError) as error:
         raise UnsupportedError(

@@ -65,7 +65,7 @@ def test_a_run_may_grow_and_change_its_path(batch, fake):
         ("--steps", "7", "num_inference_steps was 25 and is now 7"),
         ("--seed", "1", "seed was 0 and is now 1"),
         ("--method", "freeinit", "method was 'freqprior' and is now 'freeinit'"),
-        ("--model", "modelscope", "model was 'demo'"),
+        ("--model", "other", "model was 'demo'"),
         ("--search-steps", "6", "search_steps was None and is now 6"),
         ("--spatial", "0.5", "low_pass was"),
         ("--ratio", "0.7", "ratio was"),
@@ -76,6 +76,8 @@ def test_a_run_may_grow_and_change_its_path(batch, fake):
     ],
 )
 def test_other_settings_are_named_and_not_mixed(batch, fake, option, value, said):
+    Path("other").mkdir()
+    Path("other/model_index.json").write_text('{"_class_name": "AnimateDiffPipeline"}')
     batch()
     before = videos(), RECORD.read_bytes()
     result = batch(option, value, "--videos-per-prompt", "3")

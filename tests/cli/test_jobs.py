@@ -21,6 +21,7 @@ AWKWARD += ["long " * 200 + "one", "long " * 200 + "two", "𠜎" * 300]
         pytest.param(CLEAN.replace("\n", "\r").encode(), id="CR"),
         pytest.param(CLEAN.strip().encode(), id="no last newline"),
         pytest.param(("\n" + CLEAN.replace("\n", " \t\n\n \u00a0\n  ")).encode(), id="blanks"),
+        pytest.param(CLEAN.replace(" ", "\u00a0").encode(), id="no-break spaces"),
         pytest.param(unicodedata.normalize("NFD", CLEAN).encode(), id="decomposed accents"),
         pytest.param(CLEAN.encode("utf-8-sig") * 2, id="joined and repeated"),
     ],
