@@ -88,7 +88,8 @@ def _run(
         models = Models(CallableModel(denoise, capture), family="videocrafter")
         session = Session(settings, epsilon.device, epsilon.dtype, lambda: models)
         try:
-            z_T = find_noise(session, epsilon, plan, lambda z: run_steps(z, plan and plan.table), generator)
+            table = plan.table if plan else None
+            z_T = find_noise(session, epsilon, plan, lambda z: run_steps(z, table), generator)
             if not generate:
                 return z_T
             with nvtx_range("generate"):

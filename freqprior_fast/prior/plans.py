@@ -26,6 +26,7 @@ class Plan:
     run: Refiner
     backend: BackendName
     reasons: tuple[str, ...]
+    draw_shape: tuple[int, ...]
 
 
 class _MaskValues:
@@ -78,12 +79,13 @@ def _build(
     choice = choose_backend(backend, device, dtype)
     mask = low_pass_mask(low_pass if isinstance(low_pass, LowPass) else low_pass.mask, shape)
     problem = (spectral_gains(method, mask), shape, dtype, device)
+    draw_shape = tuple(shape) if method == "freeinit" else (shape[0], 4, *shape[1:])
     plain, reasons = TorchRefiner(*problem), choice.reasons
     for name in FASTEST_FIRST[FASTEST_FIRST.index(choice.name) : -1]:
         try:
             refiner = REFINERS[name](*problem)
             _prove(refiner, plain, shape, dtype, device)
-            return Plan(refiner, name, reasons)
+            return Plan(refiner, name, reasons, draw_shape)
         except torch.OutOfMemoryError:
             raise  # it says nothing of the backend, so it must not be remembered
         except Exception as error:
@@ -91,7 +93,7 @@ def _build(
                 raise refusal(name, str(error)) from error
             reasons += (passed_over(name, f"the refinement failed its first check ({error})"),)
             warnings.warn(f"{reasons[-1]}; using the next backend", RuntimeWarning, stacklevel=1)
-    return Plan(plain, "torch", reasons)
+    return Plan(plain, "torch", reasons, draw_shape)
 
 
 def _prove(

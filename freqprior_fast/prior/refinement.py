@@ -53,8 +53,7 @@ def refine(
             raise refusal(backend, "an input requires a gradient, which only the torch path gives")
         backend = "torch"
     plan = plan_for("freqprior", z_noise, low_pass, backend)
-    batch, *sample = z_noise.shape
-    draws = given or randn((batch, 4, *sample), generator, z_noise.device, torch.float32)
+    draws = given or randn(plan.draw_shape, generator, z_noise.device, torch.float32)
     return plan.run(z_noise, None, draws, (z_weight, 0.0, eta_weight))
 
 
@@ -78,11 +77,11 @@ def renoise_and_refine(
     check_latents("z_t", z_t)
     freeinit = method == "freeinit"
     _check_like("epsilon", epsilon, z_t.shape, z_t.device)
-    _check_like("draws", draws, z_t.shape if freeinit else (len(z_t), 4, *z_t.shape[1:]), z_t.device)
     z_weight, eta_weight = (1.0, 0.0) if freeinit else _mixing_weights(ratio)
     work = torch.float64 if z_t.dtype == torch.float64 else torch.float32
     z_t, epsilon = z_t.to(work), epsilon.to(work)
     plan = plan_for(method, z_t, low_pass, backend)
+    _check_like("draws", draws, plan.draw_shape, z_t.device)
     weights = (z_weight * float(signal), z_weight * float(noise_weight), eta_weight)
     latents = plan.run(z_t, epsilon, (draws,) * 4 if freeinit else draws, weights)
     return Refined(latents, plan.backend, plan.reasons)
