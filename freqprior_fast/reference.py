@@ -180,6 +180,8 @@ def _sample_part_way(
     except _Reached:
         if processors is not None:  # PAG puts them back only at the end of a call
             pipe.unet.set_attn_processor(processors)
+        for part in pipe.components.values():  # and only then are feature caches emptied
+            getattr(part, "_reset_stateful_cache", lambda: None)()
 
     if z_t.ndim == 4:  # ModelScope steps on (B·F, C, H, W)
         z_t = z_t.unflatten(0, (len(noise), -1)).transpose(1, 2)

@@ -4,10 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK = 1024
+BLOCK = 256
+
+# The kernel takes microseconds, so one compilation for every shape is worth more than vector loads.
+_SIZES = ["count", "channels", "frames", "height", "width", "to_conditional"]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=[*_SIZES, *(f"stride_{axis}" for axis in "bcfhw")])
 def ddim_step_kernel(
     latents: tl.tensor,
     output: tl.tensor,

@@ -64,6 +64,14 @@ class Engine:
                 torch.cuda.empty_cache()  # a graph's pool goes back to the driver only here
 
 
+def out_of_memory(error: BaseException) -> bool:
+    """Only torch's allocator raises `OutOfMemoryError`; the driver, cuBLAS and cuFFT say it in words."""
+    worded = isinstance(error, RuntimeError) and any(
+        s in str(error) for s in ("out of memory", "ALLOC_FAILED")
+    )
+    return worded or isinstance(error, torch.OutOfMemoryError)
+
+
 def release_all(device: torch.device) -> None:
     """Drop every pipeline's caches on `device`."""
     with _registry:

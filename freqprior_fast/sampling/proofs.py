@@ -8,6 +8,7 @@ from torch import Tensor
 
 from freqprior_fast.accuracy import distance
 from freqprior_fast.ops.ddim_step import ddim_step
+from freqprior_fast.sampling.engine import out_of_memory
 
 NETWORK_TOLERANCE = {torch.float16: 3e-2, torch.bfloat16: 2e-1, torch.float32: 1e-2, torch.float64: 1e-8}
 """Between two runs of a whole network. Both round; in float32, cuDNN uses TF32 unless told otherwise."""
@@ -26,9 +27,9 @@ def disprove(
     want = oracle()
     try:
         error = distance(candidate(), want)
-    except torch.OutOfMemoryError:
-        raise  # it says nothing of the path, so it must not be remembered
     except Exception as failure:
+        if out_of_memory(failure):
+            raise  # it says nothing of the path, so it must not be remembered
         verdicts[case] = f"it failed its first run ({type(failure).__name__}: {failure})"
         return verdicts[case]
     if not want.isfinite().all():  # no verdict can be had from these inputs; the next ones are tried

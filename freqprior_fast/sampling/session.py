@@ -13,7 +13,7 @@ from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.ops.backend import choose_backend
 from freqprior_fast.protocol import Model
 from freqprior_fast.sampling import graphs, proofs
-from freqprior_fast.sampling.engine import Engine, release_all
+from freqprior_fast.sampling.engine import Engine, out_of_memory, release_all
 from freqprior_fast.sampling.runner import Draw, Graph, Request, Runner, lasting
 from freqprior_fast.sampling.table import StepTable
 from freqprior_fast.sampling.trace import Clock, Pace, Report
@@ -132,7 +132,9 @@ class Session:
         for lean in (False, True):
             try:
                 return work()
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not out_of_memory(error):
+                    raise
                 self._short_of_memory |= lean
             # Out here, the traceback no longer holds the failed attempt's tensors.
             self._runner = None
@@ -149,12 +151,13 @@ class Session:
         case = (path, self._models.family, self.kernels, case)
         automatic = getattr(self.options, path, "auto") == "auto"
         reason = proofs.verdicts.get(case)
-        # A graph is a new object each time, and an explicit choice deserves a new attempt.
-        if case not in proofs.verdicts or (not automatic if reason else path == "cuda_graph"):
+        if case not in proofs.verdicts or (reason and not automatic):  # an explicit choice is tried anew
             with self.clock.stage("capture"):
                 reason = proofs.disprove(case, oracle, candidate, partial(self._tolerance, path))
             if reason and automatic:
                 proofs.warn(_FASTER[path], reason)
+            if path == "cuda_graph" and not reason:  # the next graph is another object, and needs its own
+                proofs.verdicts.pop(case, None)
         if reason:
             self.pass_over(path, reason)
         return reason is None
@@ -171,7 +174,7 @@ class Session:
             raise UnsupportedError(f"{path}={choice!r} cannot run: {reason}. Pass {path}='auto'.")
         self.fallbacks[f"{_FASTER[path]}: {reason}"] = None
 
-    def affords(self, path: Path) -> bool:
+    def _affords(self, path: Path) -> bool:
         """Whether there is memory for `path`. An explicit choice is always tried."""
         if self._short_of_memory and getattr(self.options, path, "auto") == "auto":
             self.pass_over(path, "memory ran short")
@@ -198,7 +201,7 @@ class Session:
         return self._runner
 
     def _fused_runner(self, request: Request) -> Runner | None:
-        if self.options.denoiser == "stock" or not self.affords("denoiser"):
+        if self.options.denoiser == "stock" or not self._affords("denoiser"):
             return None
         try:
             if isinstance(fused := self._models.fused, str):
@@ -230,7 +233,7 @@ class Session:
         return self._passing_runner(request)
 
     def _wants_graph(self) -> bool:
-        return bool(self.options.cuda_graph) and self._recorder is not None and self.affords("cuda_graph")
+        return bool(self.options.cuda_graph) and self._recorder is not None and self._affords("cuda_graph")
 
     def _passing_runner(self, request: Request) -> Runner:
         """Eager, and on the user's very arguments, which their hooks and processors may write to."""

@@ -15,7 +15,7 @@ from freqprior_fast.denoisers.fused import FusedModel
 from freqprior_fast.denoisers.stock import StockModel, has_hooks
 from freqprior_fast.integrations.diffusers.families import check_pipeline, family_of, stock_class, uncompiled
 from freqprior_fast.integrations.diffusers.takeover import Found, take_over
-from freqprior_fast.sampling.engine import Engine, one_call_on, one_call_with
+from freqprior_fast.sampling.engine import Engine, one_call_on, one_call_with, out_of_memory, release_all
 from freqprior_fast.sampling.session import Models, Session
 from freqprior_fast.sampling.trace import Report
 
@@ -171,7 +171,6 @@ def _session(pipe: Any, state: _State) -> Iterator[Session]:
         if isinstance(part, nn.Module) or (part is not None and name.startswith(("scheduler", "tokenizer")))
     ]
     with one_call_with([pipe]), one_call_with(shared):
-        check_pipeline(pipe, state.options)
         device = torch.device(pipe._execution_device)
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
@@ -181,7 +180,9 @@ def _session(pipe: Any, state: _State) -> Iterator[Session]:
             session = Session(state.options, device, dtype, partial(_models, pipe), state.engine)
             try:
                 yield session
-            except BaseException:
+            except BaseException as error:
+                if out_of_memory(error):  # in a callback, say, which cannot be run again
+                    release_all(device)
                 with suppress(Exception):  # a failure here must not hide the first
                     pipe.maybe_free_model_hooks()
                 raise

@@ -35,8 +35,6 @@ def decode_latents(pipe: Any, session: Session, *args: Any, **kwargs: Any) -> Te
 
 
 def _fused_decoder(vae: Any, session: Session) -> Callable[[Tensor], Tensor] | None:
-    if not session.affords("decoder"):
-        return None
     make = partial(FusedDecoder, vae, kernels=session.kernels)
     decoder = session.engine.keep(("decoder", id(vae), session.kernels), make)
     try:

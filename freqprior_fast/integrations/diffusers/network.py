@@ -12,6 +12,7 @@ from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.integrations.diffusers.families import uncompiled
 from freqprior_fast.ops.ddim_step import ddim_step
 from freqprior_fast.sampling.runner import Request
+from freqprior_fast.sampling.schedule import is_stock
 from freqprior_fast.sampling.session import Session
 from freqprior_fast.sampling.table import StepTable
 from freqprior_fast.sampling.trace import Pace, nvtx_range
@@ -42,42 +43,38 @@ def split_call(
 class StandIn:
     """Answers the loop's calls of the network through the session.
 
-    In a `known` loop, only a callback can change the model, or make the copies of the latents differ.
+    A `known` loop repeats its `batch` latents exactly, and changes the model only through a callback.
+    Any other loop is believed in nothing.
     """
 
     def __init__(self, session: Session, batch: int, known: bool) -> None:
-        self._session, self._batch, self._known = session, batch, known
+        self.batch = batch
+        self._session, self._known = session, known
         self._pace = Pace(session.device)
-        self._disturbed = False
-        self.calls = 0
-
-    def disturb(self) -> None:
-        """The user's code has run."""
-        self._disturbed = True
-        self._session.distrust()
+        self._calls = 0
 
     def __call__(self, network: Any, timesteps: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self._known:
-            self.disturb()
+            self._session.distrust()
         sample, timestep, arguments = split_call(network, args, kwargs)
         index = position(timestep, timesteps)
         if index is None or timesteps.device != sample.device:
             timesteps, index = _one_timestep(timestep, sample.device), 0
         copies = self._copies(sample)
-        with nvtx_range(f"step {self.calls}"):
+        with nvtx_range(f"step {self._calls}"):
             request = Request(sample[: len(sample) // copies], copies, arguments, timesteps)
             output = self._session.predict(request, index)
-        self.calls += 1
+        self._calls += 1
         self._pace.queued()
         self._pace.catch_up()  # so that the progress bar and Ctrl-C stay within a step of the device
         return UNet3DConditionOutput(sample=output) if kwargs.get("return_dict", True) else (output,)
 
     def _copies(self, sample: Tensor) -> int:
-        copies, rest = divmod(len(sample), self._batch)
+        copies, rest = divmod(len(sample), self.batch)
         if rest or copies == 1:
             return 1
         first, *others = sample.chunk(copies)
-        return copies if not self._disturbed or all(first.equal(other) for other in others) else 1
+        return copies if self._known or all(first.equal(other) for other in others) else 1
 
 
 def _one_timestep(timestep: Any, device: torch.device) -> Tensor:
@@ -88,6 +85,24 @@ def _one_timestep(timestep: Any, device: torch.device) -> Tensor:
             "model, and pass the result as latents="
         )
     return timesteps[:1].clone()
+
+
+def unsynchronised_step(pipe: Any) -> Callable[..., Any]:
+    """`pipe.scheduler.step`. DDIM and PNDM index host tables, so a device timestep would stall them."""
+    schedule: Tensor | None = None
+    on_host: list[int] = []
+
+    def step(model_output: Tensor, timestep: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal schedule, on_host
+        scheduler = pipe.scheduler
+        index = position(timestep, scheduler.timesteps)
+        if index is not None and is_stock(scheduler, "DDIMScheduler", "PNDMScheduler"):
+            if schedule is not scheduler.timesteps:
+                schedule, on_host = scheduler.timesteps, scheduler.timesteps.tolist()
+            timestep = on_host[index]
+        return scheduler.step(model_output, timestep, *args, **kwargs)
+
+    return step
 
 
 def table_step(table: StepTable, like: Tensor) -> Callable[[int, Tensor, Tensor], Tensor]:

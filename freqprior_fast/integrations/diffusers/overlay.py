@@ -1,6 +1,7 @@
 """A stand-in for an object, so that a pipeline's own code can run on our parts with nothing patched."""
 
 from collections.abc import Callable
+from itertools import repeat
 from types import MethodType
 from typing import Any
 
@@ -45,9 +46,14 @@ def _is_users(method: MethodType) -> bool:
     )
 
 
+def constants(**values: Any) -> Getters:
+    """Getters that always give these values."""
+    return {name: repeat(value).__next__ for name, value in values.items()}
+
+
 def overlay(target: Any, **values: Any) -> Any:
     """`target` with these attributes replaced."""
-    return Overlay(target, {name: (lambda value=value: value) for name, value in values.items()})  # type: ignore[misc]
+    return Overlay(target, constants(**values))
 
 
 def unwrap(value: Any) -> Any:

@@ -2,16 +2,16 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from freqprior_fast.integrations.diffusers.families import check_call, check_shape, family_of, stock_class
-from freqprior_fast.integrations.diffusers.overlay import Getters
-from freqprior_fast.integrations.diffusers.runs import Runs, Stop
+from freqprior_fast.integrations.diffusers import families, loops
+from freqprior_fast.integrations.diffusers.call import Call, Stop
+from freqprior_fast.integrations.diffusers.overlay import constants
+from freqprior_fast.integrations.diffusers.scout import Scouted, no_noise, scout_getters
 from freqprior_fast.prior.noise import randn
 from freqprior_fast.sampling.runner import Request
 from freqprior_fast.sampling.schedule import SearchPass, check_signal, plan_pass
@@ -31,18 +31,17 @@ def take_over(
     pipe: Any, kind: type, session: Session, args: tuple[Any, ...], kwargs: dict[str, Any], prior_only: bool
 ) -> Any:
     """`kind.__call__(pipe, *args, **kwargs)`, from the prior. `prior_only` raises `Found` instead."""
-    stock = stock_class(pipe)
-    function = kind.__call__
-    known = function is stock.__call__
-    args, kwargs, arguments = _by_name(function, args, kwargs)
+    stock = families.stock_class(pipe)
+    known = kind.__call__ is stock.__call__
+    args, kwargs, arguments = _by_name(kind.__call__, args, kwargs)
+    families.check_pipeline(pipe, session.options)
     if known:
-        check_call(pipe, arguments, session.options)
-    runs = Runs(pipe, family_of(pipe), session, function, known, args, kwargs)
-
-    # A subclass that only wraps the stock call runs once, and the search happens inside its `super()` call.
-    getters: Getters = {}
+        families.check_call(pipe, arguments, session.options)
+    call, found = Call(pipe, families.family_of(pipe), session, kind.__call__, known, args, kwargs), Scouted()
+    getters = scout_getters(call, found)
     handed_over = False
 
+    # A subclass that only wraps the stock call runs once, and the search happens inside its `super()` call.
     def hand_over(*args: Any, **kwargs: Any) -> Any:
         nonlocal handed_over
         handed_over = True
@@ -52,33 +51,35 @@ def take_over(
         return take_over(pipe, stock, session, args, kwargs, prior_only)
 
     if not known:
-        getters |= {"__class__": lambda: _handing_over(kind, stock), "_hand_over": lambda: hand_over}
+        getters |= constants(__class__=_handing_over(kind, stock), _hand_over=hand_over)
     try:
-        result = runs.scout(getters)
+        result = call.run(getters)
     except Stop:
         pass
     else:
         if handed_over:
             return result
-        raise runs.no_noise()
-    return _search_and_generate(runs, arguments, prior_only)
+        raise no_noise(pipe)
+    finally:
+        getters.clear()  # they and `hand_over` hold each other, and through it the pipeline
+    return _search_and_generate(call, found, arguments, prior_only)
 
 
 @cache
 def _handing_over(kind: type, stock: type) -> type:
     """`kind`, with a class slipped in just above `stock` that catches `super().__call__`."""
 
-    def call(view: Any, *args: Any, **kwargs: Any) -> Any:
+    def caught(view: Any, *args: Any, **kwargs: Any) -> Any:
         return view._hand_over(*args, **kwargs)
 
-    catcher = type(stock.__name__, (stock,), {"__call__": call})
+    catcher = type(stock.__name__, (stock,), {"__call__": caught})
     return type(kind.__name__, (kind, catcher), {"__module__": kind.__module__})
 
 
 def _by_name(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
-    """The same call with as many arguments as possible given by name, and all of them with defaults."""
+    """The same call with its arguments given by name where they can be; and all of them, with defaults."""
     signature = inspect.signature(function)
     bound = signature.bind(None, *args, **kwargs)
     bound.apply_defaults()
@@ -88,36 +89,28 @@ def _by_name(
     return args, kwargs, bound.arguments
 
 
-class _Bar:
-    """The pipeline's own progress bar, opened once for the search and the generation."""
-
-    def __init__(self, pipe: Any, total: int) -> None:
-        stack = ExitStack()
-        self.shown = stack.enter_context(pipe.progress_bar(total=total))
-        self.close = stack.close
-
-
-def _search_and_generate(runs: Runs, arguments: dict[str, Any], prior_only: bool) -> Any:
-    pipe, session, found = runs.pipe, runs.session, runs.scouted
+def _search_and_generate(call: Call, found: Scouted, arguments: dict[str, Any], prior_only: bool) -> Any:
+    pipe, session = call.pipe, call.session
     options, start = session.options, found.start
     assert start is not None
-    if not runs.known or arguments["latents"] is not None:
-        check_shape(pipe, tuple(start.shape), options)
+    if not call.known or arguments["latents"] is not None:
+        families.check_shape(pipe, tuple(start.shape), options)
     plan = None
     if searches(options):
         check_signal(pipe.scheduler)
-        guidance = float(arguments["guidance_scale"]) if runs.known else 1.0
+        guidance = float(arguments["guidance_scale"]) if call.known else 1.0
         plan = plan_pass(pipe.scheduler, options, eta=found.step_kwargs.get("eta", 0.0), guidance=guidance)
     sigma = pipe.scheduler.init_noise_sigma
     epsilon = start / sigma
+    frames = _repeated_frames(epsilon) if plan and getattr(pipe, "free_noise_enabled", False) else None
+    rescaled = bool(arguments.get("guidance_rescale"))
 
     searched = options.iterations * plan.calls if plan else 0
-    bar = _Bar(pipe, searched + (0 if prior_only else found.progress_total))
+    bar = loops.Bar(pipe, searched + (0 if prior_only else found.progress_total))
     try:
-        run_pass = _pass_runner(runs, arguments, plan, bar.shown.update)
-        frames = _repeated_frames(epsilon) if plan and getattr(pipe, "free_noise_enabled", False) else None
         try:
             with torch.no_grad():
+                run_pass = partial(_run_pass, call, found, plan, bar, rescaled)
                 prior = find_noise(session, epsilon, plan, run_pass, found.generator, frames)
         except InterruptedError:
             if prior_only or not getattr(pipe, "interrupt", False):
@@ -125,52 +118,44 @@ def _search_and_generate(runs: Runs, arguments: dict[str, Any], prior_only: bool
             prior = epsilon
         if prior_only:
             raise Found(prior)
-        unchanged = plan is None and options.method in ("freqprior", "freeinit")
+        unrefined = plan is None and options.method in ("freqprior", "freeinit")
         with session.clock.stage("generate"):
-            return runs.generate(
-                start if unchanged else prior * sigma, bar, getattr(pipe, "interrupt", False)
-            )
+            return loops.generate(call, found, start if unrefined else prior * sigma, bar)
     finally:
         bar.close()
 
 
-def _pass_runner(
-    runs: Runs, arguments: dict[str, Any], plan: SearchPass | None, on_step: Callable[[], Any]
-) -> Callable[[Tensor], Tensor]:
-    """A pass as replays of the whole step where the loop is plain, and by the pipeline's loop otherwise."""
-    pipe, session, found = runs.pipe, runs.session, runs.scouted
-    plain = (
-        found.arguments is not None
-        and not arguments.get("guidance_rescale")
-        and found.step_kwargs.keys() <= {"eta", "generator"}
-    )
+def _run_pass(
+    call: Call, found: Scouted, plan: SearchPass | None, bar: loops.Bar, rescaled: bool, latents: Tensor
+) -> Tensor:
+    """A pass as replays of the whole step where a table can hold it, and by the pipeline's loop otherwise."""
+    assert plan is not None
+    if (
+        plan.table is None
+        or found.arguments is None
+        or rescaled
+        or found.step_kwargs.keys() - {"eta", "generator"}
+    ):
+        return loops.search_pass(call, found, latents, plan, bar)
+    batch, channels, frames, height, width = latents.shape
+    generator = found.step_kwargs.get("generator")
 
-    def run_pass(latents: Tensor) -> Tensor:
-        assert plan is not None
-        if not plain or plan.table is None or found.arguments is None:
-            return runs.search_pass(latents, plan, on_step)
-        batch, channels, frames, height, width = latents.shape
-        generator = found.step_kwargs.get("generator")
+    def draw(_: int, dtype: torch.dtype) -> Tensor:
+        if not call.family.steps_on_frames:
+            return randn(latents.shape, generator, latents.device, dtype)
+        noise = randn((batch * frames, channels, height, width), generator, latents.device, dtype)
+        return noise.unflatten(0, (batch, frames)).transpose(1, 2)
 
-        def draw(_: int, dtype: torch.dtype) -> Tensor:
-            if not runs.family.steps_on_frames:
-                return randn(latents.shape, generator, latents.device, dtype)
-            noise = randn((batch * frames, channels, height, width), generator, latents.device, dtype)
-            return noise.unflatten(0, (batch, frames)).transpose(1, 2)
-
-        pace = Pace(session.device, on_step)
-        request = Request(latents, found.copies, found.arguments, plan.table.timesteps)
-        z_t = session.sample(request, plan.table, draw, pace)
-        pace.finish()
-        if getattr(pipe, "interrupt", False):
-            raise InterruptedError("the pipeline was interrupted during the search")
-        return z_t
-
-    return run_pass
+    pace = Pace(call.session.device, bar.shown.update)
+    request = Request(latents, found.copies, found.arguments, plan.table.timesteps)
+    z_t = call.session.sample(request, plan.table, draw, pace)
+    pace.finish()
+    loops.check_interrupt(call.pipe)
+    return z_t
 
 
 def _repeated_frames(epsilon: Tensor) -> list[int]:
     """For each frame, the first that equals it. FreeNoise repeats frames of ε, and so must our draws."""
-    frames = epsilon.transpose(0, 2).cpu().double().numpy()
+    frames = epsilon.detach().transpose(0, 2).cpu().double().numpy()
     first: dict[bytes, int] = {}
     return [first.setdefault(frame.tobytes(), index) for index, frame in enumerate(frames)]

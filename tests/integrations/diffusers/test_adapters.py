@@ -40,7 +40,8 @@ def follow(changes, options, **arguments):
     pipe, plain = fp.enable(animatediff(), **QUICK, **options), animatediff()
     last = run(pipe, **arguments)
     for change in changes:
-        extra = [change(each) for each in (pipe, plain)][0]
+        change(plain)
+        extra = change(pipe)
         arguments |= extra if isinstance(extra, dict) else {}
         got = run(pipe, **arguments)
         assert_close(got, run_reference(plain, QUICK, **arguments))

@@ -124,6 +124,24 @@ def test_a_callback_that_takes_the_model_off_the_fused_path_at_every_step():
     assert_ran(pipe, "stock", False)
 
 
+def test_a_callback_that_turns_the_guided_pair_into_two_videos():
+    def split(pipe, index, timestep, tensors):
+        if index == 0:
+            pipe._guidance_scale = 0.0
+            tensors["latents"] = torch.cat([tensors["latents"], -tensors["latents"]])
+        return tensors
+
+    assert len(assert_matches_reference(animatediff(), callback_on_step_end=split)) == 2
+
+
+def test_the_final_generation_gives_ddim_its_timesteps_on_the_host(monkeypatch):
+    pipe, seen = fp.enable(animatediff(), **FASTEST), []
+    variance = type(pipe.scheduler)._get_variance
+    monkeypatch.setattr(type(pipe.scheduler), "_get_variance", lambda *a: seen.append(a[1]) or variance(*a))
+    run(pipe)
+    assert seen == [751, 501, 251, 1] and {type(timestep) for timestep in seen} == {int}
+
+
 def test_interrupt_from_a_callback():
     def interrupt(pipe, index, timestep, tensors):
         pipe._interrupt = index == 1

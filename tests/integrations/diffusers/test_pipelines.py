@@ -115,13 +115,32 @@ def test_pag():
     assert_ran(pipe, "fused", True)
 
 
+LATTE_PROMPTS = {
+    "prompt": None,
+    "negative_prompt": None,
+    "prompt_embeds": noise(1, 8, WIDTH),
+    "negative_prompt_embeds": noise(1, 8, WIDTH, seed=1),
+    "mask_feature": False,
+}
+
+
 @pytest.mark.parametrize("options", [{}, {"method": "freeinit"}])
 def test_latte(options):
     pipe = latte()
-    prompts = {"prompt_embeds": noise(1, 8, WIDTH), "negative_prompt_embeds": noise(1, 8, WIDTH, seed=1)}
-    prompts |= {"prompt": None, "negative_prompt": None, "mask_feature": False}
-    assert_matches_reference(pipe, {}, options, output_type="pt", **prompts)
+    assert_matches_reference(pipe, {}, options, output_type="pt", **LATTE_PROMPTS)
     assert_ran(pipe, "stock", True)
+
+
+def test_lattes_feature_cache_starts_afresh_in_each_pass():
+    pipe = latte()
+    config = diffusers.PyramidAttentionBroadcastConfig(
+        spatial_attention_block_skip_range=3,
+        spatial_attention_timestep_skip_range=(0, 1000),
+    )
+    pipe.transformer.enable_cache(config)
+    run(pipe, **LATTE_PROMPTS)
+    assert_matches_reference(pipe, {}, **LATTE_PROMPTS)
+    assert_ran(pipe, "stock", False)
 
 
 @pytest.mark.parametrize("build", [animatediff, pag])

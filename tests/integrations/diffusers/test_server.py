@@ -120,13 +120,18 @@ def test_find_prior_leaves_nothing_behind_on_a_plain_pipeline(alive):
 
 
 @pytest.mark.gpu
-def test_disable_gives_the_gpus_memory_back():
-    pipe, used = animatediff(), []
-    for _ in range(2):  # the first time, torch's libraries and the refinement's plan take theirs
-        run(fp.enable(pipe, **FASTEST), output_type="pil")
-        fp.disable(pipe)
-        used.append((bytes_in_tensors(), torch.cuda.memory_reserved()))
-    assert used[1][0] <= used[0][0] + 2**25 + 2**20 and used[1][1] <= used[0][1] + 2**26
+def test_disable_gives_the_graphs_pool_back_to_the_driver():
+    def pools():
+        return {tuple(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()}
+
+    pipe = animatediff()
+    run(fp.enable(pipe, **FASTEST))  # tuning has pools of its own
+    fp.disable(pipe)
+    before = pools()
+    run(fp.enable(pipe, **FASTEST))
+    assert len(pools() - before) == 1
+    fp.disable(pipe)
+    assert pools() <= before
 
 
 @pytest.mark.parametrize("sharing", [True, False])
@@ -220,6 +225,16 @@ def test_out_of_memory_again_gives_up_the_fast_paths_and_then_the_call(monkeypat
     assert_ran(pipe, "stock", False)
     assert_close(run(pipe, **STOCHASTIC), want)
     assert_ran(pipe, "fused", True)
+
+
+def test_out_of_memory_in_a_callback_leaves_room_for_the_next_call(alive):
+    def greedy(*_):
+        raise RuntimeError("CUDA error: out of memory")
+
+    pipe = fp.enable(animatediff(), **FASTEST)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        run(pipe, callback_on_step_end=greedy)
+    assert not alive
 
 
 def raise_once(module):
