@@ -85,7 +85,7 @@ def _fetching(location: str) -> Iterator[None]:
             yield
     # The hub's client, safetensors and torch each have their own errors for a missing or broken file.
     except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].split(". ")[0].rstrip(".")
         raise OSError(
             f"cannot load {location!r}: {cause}.\n"
             "Check the name and the connection, or try --model demo, which needs no download."

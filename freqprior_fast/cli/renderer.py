@@ -29,12 +29,8 @@ class Renderer:
 
     def render(self, prompt: str, seed: int) -> ndarray:
         """(F, H, W, 3) uint8."""
-        videos: dict[str, ndarray] = {}
-        reports = []
-        for prior in self._priors:
-            videos[prior.method] = self._generate(prompt, seed, prior)
-            reports.append(f"{prior.method}: {fp.report(self._pipe)}")
-        self.summary = "\n".join(reports)
+        videos: dict[str, ndarray] = {p.method: self._generate(prompt, seed, p) for p in self._priors}
+        self.summary = f"{self._priors[-1].method}: {fp.report(self._pipe)}"
         return side_by_side(videos) if self._labelled else videos[self._priors[0].method]
 
     def _generate(self, prompt: str, seed: int, prior: Options) -> ndarray:
