@@ -65,19 +65,35 @@ def travel_modes() -> Tensor:
     return torch.stack([t * x, t * y]) / (t * x).norm()
 
 
+def hint_loss(early: Tensor, middle: Tensor, heading: Tensor) -> Tensor:
+    """Teach three channels of two hidden layers, each (B·F, C, h, w), the steps from word to motion.
+
+    Where a moving shape is likely to be depends on the product time·(heading·place), and no factor
+    lowers the loss alone. So `early` learns time and heading, and `middle` learns their products.
+    """
+    time = torch.linspace(-2, 2, FRAMES, device=heading.device).repeat(len(heading))[:, None, None, None]
+    heading = 2 * heading[:, None].expand(-1, FRAMES, -1).flatten(0, 1)[..., None, None]
+    place = torch.linspace(-1.5, 1.5, middle.shape[-1], device=heading.device)
+    travel = time * heading
+    ahead = travel[:, :1] * place + travel[:, 1:] * place[:, None]
+    return (
+        (early[:, :3] - torch.cat([time, heading], dim=1)).square().mean()
+        + (middle[:, :2] - travel).square().mean()
+        + (middle[:, 2:3] - ahead).square().mean()
+    )
+
+
 def unet_loss(pipe: AnimateDiffPipeline, batch: int) -> Loss:
     """‖v̂(√ᾱ·z + √(1 − ᾱ)·ε, t, caption) − (√ᾱ·ε − √(1 − ᾱ)·z)‖², with ε white and Gaussian.
 
     The direction of travel is too small a part of that error to be learned soon, so it gets help that
-    leaves the best v̂ the same. The error along `travel_modes` counts extra, and three channels of the
-    first motion module's output are taught the frame's time and the heading.
+    leaves the best v̂ the same: the error along `travel_modes` counts extra, and `hint_loss` is added.
     """
     device, studio, each = pipe.device, Studio().to(pipe.device), 100
     with torch.no_grad():
         texts = torch.cat([pipe.text_encoder(ids)[0] for ids in caption_tokens(pipe, each).split(512)])
     alphas = pipe.scheduler.alphas_cumprod.to(device)
     scale, modes = pipe.vae.config.scaling_factor, travel_modes().flatten(1).to(device)
-    time = torch.linspace(-2, 2, FRAMES, device=device).repeat(batch)[:, None]
     motion_module = pipe.unet.down_blocks[0].motion_modules[0]
 
     def loss() -> Tensor:
@@ -88,16 +104,18 @@ def unet_loss(pipe: AnimateDiffPipeline, batch: int) -> Loss:
         alpha = alphas[t].view(-1, 1, 1, 1, 1)
         signal, spread, epsilon = alpha.sqrt(), (1 - alpha).sqrt(), torch.randn_like(z)
         text = texts[rows][:, None].expand(-1, FRAMES, -1, -1).flatten(0, 1)
-        features: list[Tensor] = []
-        with motion_module.register_forward_hook(lambda _module, _inputs, output: features.append(output)):
+        hidden: list[Tensor] = []
+
+        def keep(_module: object, _inputs: object, output: Tensor) -> None:
+            hidden.append(output)
+
+        with motion_module.register_forward_hook(keep), pipe.unet.mid_block.register_forward_hook(keep):
             v = pipe.unet(signal * z + spread * epsilon, t, text).sample
         error = v - (signal * epsilon - spread * z)
-        heading = studio.heading[rows // each][:, None].expand(-1, FRAMES, -1).flatten(0, 1)
-        hints = torch.cat([time, 2 * heading], dim=1)[..., None, None]
         return (
             error.square().mean()
             + 0.15 * (error.flatten(2) @ modes.T).square().mean()
-            + 0.2 * (features[0][:, :3] - hints).square().mean()
+            + 0.05 * hint_loss(*hidden, studio.heading[rows // each])
         )
 
     return loss
