@@ -24,6 +24,7 @@ PATHS = {
 FASTEST = PATHS["fused-graph"]
 
 every_path = pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
+captured = pytest.mark.parametrize("path", [FASTEST, PATHS["stock-graph"]], ids=["fused", "stock"])
 
 TOLERANCE = 3e-5
 """For a whole float32 generation, in which guidance multiplies each call's rounding by 7.5 or 9."""

@@ -162,6 +162,18 @@ def _models(pipe: Any) -> Models:
     return Models(plain, lambda kernels: FusedModel(inner, kernels=kernels), family)
 
 
+def _device_and_dtype(pipe: Any) -> tuple[torch.device, torch.dtype]:
+    """Where the network computes, and in what. Diffusers walks every module to find these."""
+    network = getattr(pipe, family_of(pipe).network)
+    weight = next(network.parameters())
+    if weight.is_cuda and weight.dtype.itemsize > 1 and not has_hooks(network):
+        return weight.device, weight.dtype
+    device = torch.device(pipe._execution_device)
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    return device, network.dtype
+
+
 @contextmanager
 def _session(pipe: Any, state: _State) -> Iterator[Session]:
     """Sole use of the pipeline's parts and of its GPU, for one call."""
@@ -171,12 +183,9 @@ def _session(pipe: Any, state: _State) -> Iterator[Session]:
         if isinstance(part, nn.Module) or (part is not None and name.startswith(("scheduler", "tokenizer")))
     ]
     with one_call_with([pipe]), one_call_with(shared):
-        device = torch.device(pipe._execution_device)
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
+        device, dtype = _device_and_dtype(pipe)
         with one_call_on(device):
             _release_if_moved(pipe, state)
-            dtype = getattr(pipe, family_of(pipe).network).dtype
             session = Session(state.options, device, dtype, partial(_models, pipe), state.engine)
             try:
                 yield session

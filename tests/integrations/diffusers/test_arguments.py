@@ -17,6 +17,7 @@ from tests.support.paths import (
     assert_differs,
     assert_matches_reference,
     assert_ran,
+    captured,
     every_path,
 )
 from tests.support.pipelines import (
@@ -29,8 +30,6 @@ from tests.support.pipelines import (
     scheduler,
     seeded,
 )
-
-captured = pytest.mark.parametrize("path", [FASTEST, PATHS["stock-graph"]], ids=["fused", "stock"])
 
 
 @captured
@@ -183,6 +182,14 @@ def test_autocast_is_not_served_by_a_graph_captured_without_it():
         assert distance(stock, exact) / 4 < distance(got, exact) < 2 * distance(stock, exact)
     assert fp.report(pipe).captures == 0
     assert_close(run(pipe), exact)
+
+
+def test_autocast_to_the_weights_own_dtype_keeps_the_fused_denoiser():
+    pipe = fp.enable(animatediff().to(dtype=torch.bfloat16), **FASTEST)
+    prompts = {"prompt": None, "prompt_embeds": noise(1, 8, WIDTH), "guidance_scale": 1.0}
+    want = run(pipe, **prompts)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert_close(run(pipe, **prompts), want, torch.finfo(torch.bfloat16).eps)
 
 
 @captured

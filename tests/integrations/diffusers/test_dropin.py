@@ -16,11 +16,11 @@ from freqprior_fast.sampling import graphs
 from tests.support import DEVICE
 from tests.support.paths import (
     FASTEST,
-    PATHS,
     assert_close,
     assert_differs,
     assert_matches_reference,
     assert_ran,
+    captured,
     every_path,
 )
 from tests.support.pipelines import SETTINGS, animatediff, modelscope, run, run_reference, scheduler, seeded
@@ -50,7 +50,7 @@ def test_25_steps_make_57_denoiser_calls_under_one_progress_bar(capsys):
     assert {total for _, total in shown} == {"57"} and shown[-1] == ("57", "57")
 
 
-@pytest.mark.parametrize("path", [PATHS["fused-graph"], PATHS["stock-graph"]])
+@captured
 def test_two_graphs_serve_every_prompt_seed_guidance_and_schedule(path):
     pipe = fp.enable(animatediff(), **path)
     first = run(pipe)

@@ -6,6 +6,7 @@ from diffusers.pipelines.animatediff import AnimateDiffPipelineOutput
 from PIL import Image
 
 import freqprior_fast as fp
+from tests.support.adapters import load_ip_adapter
 from tests.support.paths import (
     FASTEST,
     PATHS,
@@ -13,6 +14,7 @@ from tests.support.paths import (
     assert_differs,
     assert_matches_reference,
     assert_ran,
+    captured,
 )
 from tests.support.pipelines import (
     SETTINGS,
@@ -27,8 +29,6 @@ from tests.support.pipelines import (
     sdxl,
     seeded,
 )
-
-captured = pytest.mark.parametrize("path", [FASTEST, PATHS["stock-graph"]], ids=["fused", "stock"])
 
 
 def images(count, shade=0):
@@ -67,6 +67,12 @@ def test_sdxl_on_the_users_own_timesteps():
 @captured
 def test_controlnet(path):
     assert_matches_reference(controlled(), path, conditioning_frames=images(4), control_guidance_end=0.3)
+
+
+def test_two_controlnets():
+    pipe = animatediff(diffusers.AnimateDiffControlNetPipeline, controlnet=[controlnet(), controlnet()])
+    frames = [images(4), images(4, 90)]
+    assert_matches_reference(pipe, conditioning_frames=frames, controlnet_conditioning_scale=[1.0, 0.5])
 
 
 def test_the_conditioning_reaches_the_search():
@@ -113,6 +119,12 @@ def test_pag():
     assert fp.report(pipe).captures == 0
     assert_differs(run(pipe, pag_scale=0), want)
     assert_ran(pipe, "fused", True)
+
+
+def test_pag_with_an_ip_adapter():
+    pipe = pag()
+    load_ip_adapter(pipe)
+    assert_matches_reference(pipe, PATHS["stock-graph"], ip_adapter_image_embeds=[noise(2, 1, WIDTH)])
 
 
 LATTE_PROMPTS = {
