@@ -46,7 +46,7 @@ class BuildWithNvcc(build_ext):
         output = Path(self.get_ext_fullpath(ext.name))
         output.parent.mkdir(parents=True, exist_ok=True)
         output.unlink(missing_ok=True)
-        flags = ["-std=c++17", "-O3", "-shared", "-cudart=static", "--threads=0", "-Icsrc", "-ldl"]
+        flags = ["-std=c++17", "-O3", "-shared", "-cudart=static", "-Icsrc", "-ldl"]
         flags.append("-Xcompiler=-fPIC,-fvisibility=hidden")
         try:
             subprocess.run([NVCC, *flags, *architectures(NVCC), *ext.sources, "-o", output], check=True)

@@ -41,7 +41,7 @@ def _bytes(*operands: object) -> int:
     return sum(t.nbytes for t in tree_leaves(operands) if isinstance(t, Tensor))
 
 
-def _count(op: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor) -> Call:
+def count(op: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor) -> Call:
     moved = _bytes(args, kwargs, None if any(out is each for each in args) else out)
     flops, launches = 0, 1
     if op in ("linear", "geglu", "conv"):
@@ -51,6 +51,11 @@ def _count(op: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor) 
         flops, launches = 2 * math.prod(args[0].shape[:-1]) * args[1].numel(), 4
     elif op in ("attention", "sdpa"):
         flops = 4 * args[0].numel() * args[1].shape[2]
+    elif op == "frame_attention":
+        x, weight, _, _, reordered = args
+        flops = 2 * math.prod(x.shape[:-1]) * weight.numel() + 4 * out.numel() * x.shape[1]
+        # Without the one-launch kernel, q, k and v are written and read again.
+        moved, launches = (moved + 6 * out.nbytes, 2) if reordered is None else (moved - weight.nbytes, 1)
     elif op == "group_norm":
         moved, launches = moved + _bytes(args[0], kwargs["skip"]), 2
     return Call(op, args, kwargs, flops, moved, launches)
@@ -69,7 +74,7 @@ class Trace(TorchDispatchMode):
             self._inside = True
             out = function(*args, **kwargs)
             self._inside = False
-            self.calls.append(_count(op, args, kwargs, out))
+            self.calls.append(count(op, args, kwargs, out))
             return out
 
         return traced

@@ -10,12 +10,15 @@ from diffusers import (
     AnimateDiffPipeline,
     AutoencoderKL,
     DDIMScheduler,
+    DiffusionPipeline,
     TextToVideoSDPipeline,
     UNet3DConditionModel,
     UNetMotionModel,
 )
 from torch import Tensor, nn
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+
+from freqprior_fast import demo
 
 
 @dataclass(frozen=True)
@@ -108,8 +111,21 @@ def pipeline(family: Family, device: str | torch.device, dtype: torch.dtype) -> 
         if family is ANIMATEDIFF
         else TextToVideoSDPipeline(**parts)
     )
-    pipe.set_progress_bar_config(disable=True)
     return pipe
+
+
+def load(
+    name: str, checkpoint: str | None, device: torch.device, dtype: torch.dtype
+) -> tuple[Any, dict[str, Any]]:
+    """A family's pipeline, or the demo's, with no progress bar; and the arguments to call it with."""
+    if name == "demo":
+        pipe = demo.load().to(device, dtype)
+    elif checkpoint:
+        pipe = DiffusionPipeline.from_pretrained(checkpoint).to(device, dtype)
+    else:
+        pipe = pipeline(FAMILIES[name], device, dtype)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe, dict(demo.SETTINGS) if name == "demo" else FAMILIES[name].settings
 
 
 def call_inputs(family: Family, unet: Any, frames: int = 16) -> tuple[Tensor, Tensor, dict[str, Tensor]]:

@@ -78,7 +78,7 @@ class Options:
     iterations: int = 2
     ratio: float = 0.8
     mid_timestep: int = 321
-    low_pass: LowPass | Tensor = LowPass()  # noqa: RUF009 (frozen)
+    low_pass: LowPass | Tensor = LowPass()
     search_steps: int | None = None
     sigma: float = 1.0
     alpha: float = 1.0

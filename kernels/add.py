@@ -1,5 +1,7 @@
 """x += bias + residual in one pass: the epilogue that torch's convolutions lack."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,23 +13,24 @@ def add_kernel(
     bias: tl.tensor,
     residual: tl.tensor,
     size: tl.tensor,
-    channels: tl.tensor,
-    BLOCK: tl.constexpr,
+    runs: tl.tensor,
+    RUN: tl.constexpr,
 ) -> None:
     # Last rows first: the cache still holds the end of what the convolution wrote.
-    start = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * BLOCK
-    index = start + tl.arange(0, BLOCK)
-    values = tl.load(x + index, index < size).to(tl.float32)
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * 256
+    run, channel = tl.arange(0, 256)[:, None], tl.arange(0, RUN)[None, :]
+    index, inside = (first + run) * RUN + channel, first + run < size
+    values = tl.load(x + index, inside).to(tl.float32)
     if residual is not None:
-        values += tl.load(residual + index, index < size).to(tl.float32)
+        values += tl.load(residual + index, inside).to(tl.float32)
     if bias is not None:
-        values += tl.load(bias + ((start % channels).to(tl.int32) + tl.arange(0, BLOCK)) % channels).to(
-            tl.float32
-        )
-    tl.store(x + index, values, index < size)
+        values += tl.load(bias + ((first % runs).to(tl.int32) + run) % runs * RUN + channel).to(tl.float32)
+    tl.store(x + index, values, inside)
 
 
 def add_(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
     """`x` and `residual` are contiguous, and `bias` runs along their last axis."""
-    add_kernel[(triton.cdiv(x.numel(), 2048),)](x, bias, residual, x.numel(), x.shape[-1], BLOCK=2048)
+    run = math.gcd(x.shape[-1], 8)  # channels that a thread loads at once
+    size = x.numel() // run
+    add_kernel[(triton.cdiv(size, 256),)](x, bias, residual, size, x.shape[-1] // run, RUN=run)
     return x

@@ -1,8 +1,7 @@
-"""Attention over strided (batch, group, token, head, dim) views, so that no layout is ever transposed.
+"""Attention to keys that fit one tile: the frames of a pixel, or a prompt's tokens.
 
-Temporal attention has the pixels as its groups and reads the frames by stride, in tiles of 16 tokens
-where library kernels pad to 64 or more. A head is split into two powers of two (40 = 32 + 16, half
-masked; 80 = 64 + 16; 160 = 128 + 32). Keys that fit one tile need no running softmax.
+It reads strided (batch, group, token, head, dim) views, so no layout is ever transposed. Temporal
+attention has the pixels as its groups, in tiles of 16 frames where library kernels pad to 64 or more.
 """
 
 import math
@@ -12,71 +11,62 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from freqprior_fast.kernels.descriptors import describe, opened
+from freqprior_fast.kernels import target
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A program's share: `queries` tokens of one head, against `keys` tokens at a time."""
+    """A program's share of one head: `repeats` times `queries` tokens, against all the keys."""
 
     queries: int
-    keys: int
     warps: int
-    stages: int = 1
-    split: bool = True
-    registers: int | None = None
+    repeats: int = 1
 
     def __str__(self) -> str:
-        return f"{self.queries}x{self.keys}_w{self.warps}s{self.stages}{'' if self.split else 'p'}r{self.registers}"
-
-
-def head_parts(dim: int, split: bool = True) -> tuple[int, int]:
-    """Two tile widths that cover a head; the second may be 0."""
-    whole = max(16, triton.next_power_of_2(dim))
-    rest = max(16, triton.next_power_of_2(dim - whole // 2))
-    return (whole // 2, rest) if split and rest < whole // 2 else (whole, 0)
+        return f"{self.repeats}x{self.queries}_w{self.warps}"
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
-    if WIDEN:
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
+    if WIDEN:  # the interpreter cannot multiply bfloat16
         return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
     else:
         return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
 
 
+def scale(dim: int) -> float:
+    """1/√dim, for powers of 2."""
+    return math.log2(math.e) / math.sqrt(dim)
+
+
+@triton.constexpr_function
+def _padded(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
+
+
 @triton.jit
-def _rows(
-    base: tl.tensor, strides: tl.tuple, place: tl.tuple, token: tl.tensor, DIM: tl.constexpr
-) -> tl.tensor:
-    start = place[0].to(tl.int64) * strides[0] + place[1].to(tl.int64) * strides[1] + place[2] * DIM
-    return base + start + token.to(tl.int64)[:, None] * strides[2]
+def _place(
+    base: tl.tensor, strides: tl.tuple, head: tl.tuple, token: tl.tensor, tokens: tl.tensor, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The addresses of one head of some tokens, padded to a power of two, and which of them are real."""
+    WIDTH: tl.constexpr = _padded(DIM)
+    dims = tl.arange(0, WIDTH)[None, :]
+    start = head[0].to(tl.int64) * strides[0] + head[1].to(tl.int64) * strides[1] + head[2] * DIM
+    return base + start + token.to(tl.int64)[:, None] * strides[2] + dims, (token[:, None] < tokens) & (
+        dims < DIM
+    )
 
 
 @triton.jit
 def _load(
-    rows: tl.tensor, valid: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr
+    base: tl.tensor, strides: tl.tuple, head: tl.tuple, token: tl.tensor, tokens: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
-    dims = FIRST + tl.arange(0, WIDTH)[None, :]
-    return tl.load(rows + dims, valid[:, None] & (dims < DIM), other=0.0)
-
-
-@triton.jit
-def _store(
-    rows: tl.tensor, valid: tl.tensor, values: tl.tensor, FIRST: tl.constexpr, DIM: tl.constexpr
-) -> None:
-    dims = FIRST + tl.arange(0, values.shape[1])[None, :]
-    tl.store(rows + dims, values, valid[:, None] & (dims < DIM))
-
-
-@triton.jit
-def _part(source: tl.tensor_descriptor, place: tl.tuple, start: tl.tensor, FIRST: tl.constexpr) -> tl.tensor:
-    tile = source.load([place[0], place[1], place[2], start, FIRST])
-    return tile.reshape(tile.shape[3], tile.shape[4])
+    place, real = _place(base, strides, head, token, tokens, DIM)
+    return tl.load(place, real, other=0.0)
 
 
 @triton.jit(do_not_specialize=["groups", "heads", "queries", "keys"])
-def short_attention_kernel(
+def attention_kernel(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -90,132 +80,56 @@ def short_attention_kernel(
     keys: tl.tensor,
     SCALE: tl.constexpr,
     DIM: tl.constexpr,
-    MAIN: tl.constexpr,
-    REST: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    TAIL: tl.constexpr,
+    REPEATS: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
     # Heads are innermost, as neighbours share cache lines. The last come first, as they are still cached.
     index = tl.num_programs(0) - 1 - tl.program_id(0)
-    blocks = tl.cdiv(queries, QUERIES)
+    blocks = tl.cdiv(queries, REPEATS * QUERIES)
     sequence = index // heads // blocks
-    place = (sequence // groups, sequence % groups, index % heads)
-    query, key = index // heads % blocks * QUERIES + tl.arange(0, QUERIES), tl.arange(0, KEYS)
-    asked, known = query < queries, key < keys
-    q, out = _rows(q, q_strides, place, query, DIM), _rows(out, out_strides, place, query, DIM)
-    k, v = _rows(k, kv_strides, place, key, DIM), _rows(v, kv_strides, place, key, DIM)
+    head = (sequence // groups, sequence % groups, index % heads)
+    key = tl.arange(0, KEYS)
+    k_main, v_main = _load(k, kv_strides, head, key, keys, DIM), _load(v, kv_strides, head, key, keys, DIM)
+    if TAIL:
+        late = KEYS + tl.arange(0, TAIL)
+        k_tail, v_tail = (
+            _load(k, kv_strides, head, late, keys, DIM),
+            _load(v, kv_strides, head, late, keys, DIM),
+        )
 
-    q_main, k_main, v_main = (
-        _load(q, asked, 0, MAIN, DIM),
-        _load(k, known, 0, MAIN, DIM),
-        _load(v, known, 0, MAIN, DIM),
-    )
-    if REST:
-        q_rest, k_rest = _load(q, asked, MAIN, REST, DIM), _load(k, known, MAIN, REST, DIM)
-        v_rest = _load(v, known, MAIN, REST, DIM)
-    scores = _dot(q_main, k_main.T, None, WIDEN)
-    if REST:
-        scores = _dot(q_rest, k_rest.T, scores, WIDEN)
-    scores = tl.where(known[None, :], scores * SCALE, -float("inf"))
-    weights = tl.exp2(scores - tl.max(scores, 1, keep_dims=True))
-    norm = 1.0 / tl.sum(weights, 1, keep_dims=True)
-    _store(out, asked, _dot(weights, v_main, None, WIDEN) * norm, 0, DIM)
-    if REST:
-        _store(out, asked, _dot(weights, v_rest, None, WIDEN) * norm, MAIN, DIM)
-
-
-@triton.jit(do_not_specialize=["groups", "heads", "queries", "keys"])
-def long_attention_kernel(
-    q: tl.tensor,
-    k: tl.tensor_descriptor,
-    k_rest: tl.tensor_descriptor,
-    v: tl.tensor_descriptor,
-    v_rest: tl.tensor_descriptor,
-    out: tl.tensor,
-    q_strides: tl.tuple,
-    out_strides: tl.tuple,
-    groups: tl.tensor,
-    heads: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    SCALE: tl.constexpr,
-    DIM: tl.constexpr,
-    MAIN: tl.constexpr,
-    REST: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    RAGGED: tl.constexpr,
-    TMA: tl.constexpr,
-    WIDEN: tl.constexpr,
-) -> None:
-    index = tl.program_id(0)
-    blocks = tl.cdiv(queries, QUERIES)
-    sequence = index // blocks // heads
-    place = (sequence // groups, sequence % groups, index // blocks % heads)
-    query = index % blocks * QUERIES + tl.arange(0, QUERIES)
-    asked = query < queries
-    q = _rows(q, q_strides, place, query, DIM)
-    k, v = opened(k, TMA), opened(v, TMA)
-    q_main, main = _load(q, asked, 0, MAIN, DIM), tl.zeros((QUERIES, MAIN), tl.float32)
-    if REST:
-        k_rest, v_rest = opened(k_rest, TMA), opened(v_rest, TMA)
-        q_rest, rest = _load(q, asked, MAIN, REST, DIM), tl.zeros((QUERIES, REST), tl.float32)
-
-    peak, total = tl.full((QUERIES,), -float("inf"), tl.float32), tl.zeros((QUERIES,), tl.float32)
-    for start in range(0, keys, KEYS):
-        scores = _dot(q_main, _part(k, place, start, 0).T, None, WIDEN)
-        if REST:
-            scores = _dot(q_rest, _part(k_rest, place, start, MAIN).T, scores, WIDEN)
-        if RAGGED:
-            scores = tl.where(start + tl.arange(0, KEYS)[None, :] < keys, scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights, fade = tl.exp2(scores * SCALE - higher[:, None]), tl.exp2(peak - higher)
-        peak, total = higher, total * fade + tl.sum(weights, 1)
-        main = _dot(weights, _part(v, place, start, 0), main * fade[:, None], WIDEN)
-        if REST:
-            rest = _dot(weights, _part(v_rest, place, start, MAIN), rest * fade[:, None], WIDEN)
-
-    out, norm = _rows(out, out_strides, place, query, DIM), 1.0 / total[:, None]
-    _store(out, asked, main * norm, 0, DIM)
-    if REST:
-        _store(out, asked, rest * norm, MAIN, DIM)
+    for repeat in range(REPEATS):
+        query = (index // heads % blocks * REPEATS + repeat) * QUERIES + tl.arange(0, QUERIES)
+        asking = _load(q, q_strides, head, query, queries, DIM)
+        scores = dot(asking, k_main.T, None, WIDEN)
+        if TAIL:
+            more = tl.where(late[None, :] < keys, dot(asking, k_tail.T, None, WIDEN), -float("inf"))
+            peak = tl.maximum(tl.max(scores, 1), tl.max(more, 1))[:, None] * SCALE
+        else:
+            scores = tl.where(key[None, :] < keys, scores, -float("inf"))
+            peak = tl.max(scores, 1)[:, None] * SCALE
+        weights = tl.exp2(scores * SCALE - peak)
+        mixed, total = dot(weights, v_main, None, WIDEN), tl.sum(weights, 1)
+        if TAIL:
+            more = tl.exp2(more * SCALE - peak)
+            mixed, total = dot(more, v_tail, mixed, WIDEN), total + tl.sum(more, 1)
+        place, real = _place(out, out_strides, head, query, queries, DIM)
+        tl.store(place, mixed * (1.0 / total)[:, None], real)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, tile: Tile, tma: bool) -> None:
+def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, tile: Tile) -> None:
     """Fill `out` with softmax(q·kᵀ / √dim)·v. Heads lie side by side, and `k` and `v` have equal strides."""
-    batch, groups, queries, heads, dim = q.shape
-    keys = k.shape[2]
-    main, rest = head_parts(dim, tile.split)
-    grid = (batch * groups * heads * triton.cdiv(queries, tile.queries),)
-    sizes = (
-        groups,
-        heads,
-        queries,
-        keys,
-        math.log2(math.e) / math.sqrt(dim),
-        dim,
-        main,
-        rest,
-        tile.queries,
-        tile.keys,
-    )
-    # The interpreter cannot multiply bfloat16.
-    options = {
-        "WIDEN": q.is_cpu,
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-        "maxnreg": tile.registers,
-    }
-    q_strides, out_strides = q.stride()[:3], out.stride()[:3]
-    if keys <= tile.keys:
-        short_attention_kernel[grid](q, k, v, out, q_strides, k.stride()[:3], out_strides, *sizes, **options)
-        return
-    parts = [
-        describe(source.transpose(2, 3) if width else None, [1, 1, 1, tile.keys, width], tma)
-        for source in (k, v)
-        for width in (main, rest)
-    ]
-    long_attention_kernel[grid](
-        q, *parts, out, q_strides, out_strides, *sizes, keys % tile.keys > 0, tma, **options
+    (batch, groups, queries, heads, dim), keys = q.shape, k.shape[2]
+    # Two powers of two cover the keys where that is tighter than one: 77 ≤ 64 + 16.
+    whole = _padded(keys)
+    tail = _padded(max(1, keys - whole // 2))
+    parts = (whole // 2, tail) if tail < whole // 2 else (whole, 0)
+    attention_kernel[(batch * groups * heads * triton.cdiv(queries, tile.repeats * tile.queries),)](
+        *(q, k, v, out, q.stride()[:3], k.stride()[:3], out.stride()[:3]),
+        *(groups, heads, queries, keys, scale(dim), dim, tile.queries, *parts, tile.repeats),
+        WIDEN=target.gpu(q.device).interpreted,
+        num_warps=tile.warps,
+        num_stages=3,
     )

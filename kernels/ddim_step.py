@@ -4,13 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK = 256
-
-# The kernel takes microseconds, so one compilation for every shape is worth more than vector loads.
-_SIZES = ["count", "channels", "frames", "height", "width", "to_conditional"]
+CHANNELS, PIXELS = 4, 256  # a tile reads whole cache lines, whether `output` is channels-last or not
 
 
-@triton.jit(do_not_specialize=[*_SIZES, *(f"stride_{axis}" for axis in "bcfhw")])
+@triton.jit(do_not_specialize=["channels", "frames"])
 def ddim_step_kernel(
     latents: tl.tensor,
     output: tl.tensor,
@@ -18,29 +15,26 @@ def ddim_step_kernel(
     history: tl.tensor,
     table: tl.tensor,
     index: tl.tensor,
-    count: tl.tensor,
     channels: tl.tensor,
     frames: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    stride_b: tl.tensor,
-    stride_c: tl.tensor,
-    stride_f: tl.tensor,
-    stride_h: tl.tensor,
-    stride_w: tl.tensor,
+    pixels: tl.tensor,
+    strides: tl.tuple,
     to_conditional: tl.tensor,
+    PIXEL_STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
     GUIDED: tl.constexpr,
-    BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PIXELS: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = at < count
-    rest = at // width
-    source = output + at % width * stride_w + rest % height * stride_h
-    rest = rest // height
-    source += rest % frames * stride_f
-    rest = rest // frames
-    source += rest % channels * stride_c + rest // channels * stride_b
+    blocks, groups = tl.cdiv(pixels, PIXELS), tl.cdiv(channels, CHANNELS)
+    plane = tl.program_id(0) // blocks
+    sample, frame = (plane // frames // groups).to(tl.int64), (plane % frames).to(tl.int64)
+    channel = (plane // frames % groups * CHANNELS + tl.arange(0, CHANNELS))[:, None]
+    pixel = (tl.program_id(0) % blocks * PIXELS + tl.arange(0, PIXELS))[None, :]
+    inside = (channel < channels) & (pixel < pixels)
+    at = ((sample * channels + channel) * frames + frame) * pixels + pixel
+    source = output + sample * strides[0] + frame * strides[2]
+    source += channel.to(tl.int64) * strides[1] + pixel.to(tl.int64) * PIXEL_STRIDE
 
     row = table + tl.load(index) * COLUMNS
     z = tl.load(latents + at, inside).to(tl.float32)
@@ -63,19 +57,14 @@ def ddim_step_kernel(
 def ddim_step(
     latents: Tensor, output: Tensor, noise: Tensor, history: Tensor, table: Tensor, index: Tensor
 ) -> None:
-    count, batch = latents.numel(), latents.shape[0]
-    ddim_step_kernel[(triton.cdiv(count, BLOCK),)](
-        latents,
-        output,
-        noise,
-        history,
-        table,
-        index,
-        count,
-        *latents.shape[1:],
-        *output.stride(),
-        batch * output.stride(0),
+    output = output.flatten(3)
+    batch, channels, frames, pixels = len(latents), *output.shape[1:]
+    ddim_step_kernel[(batch * triton.cdiv(channels, CHANNELS) * frames * triton.cdiv(pixels, PIXELS),)](
+        *(latents, output, noise, history, table, index),
+        *(channels, frames, pixels, output.stride()[:3], batch * output.stride(0)),
+        PIXEL_STRIDE=output.stride(3),
         COLUMNS=table.shape[1],
-        GUIDED=output.shape[0] != batch,
-        BLOCK=BLOCK,
+        GUIDED=len(output) != batch,
+        CHANNELS=CHANNELS,
+        PIXELS=PIXELS,
     )

@@ -1,10 +1,10 @@
 """GroupNorm + SiLU over channels-last tokens, with a per-channel shift and a skip connection joined on.
 
-Two launches: partial sums, then the normalisation, which adds up the partial sums that it needs. The rows
-of a sample are split into chunks, as a norm across frames has only 64 groups for 132 multiprocessors.
-No atomics are used, so the result is the same on every run.
+Small inputs take one launch, in which a program owns whole groups. Large ones take two: partial sums, then
+the normalisation, which adds up those that it needs. There the rows of a sample are split into chunks, as
+a norm across frames has only 64 groups for 132 multiprocessors. No atomics: every run gives one result.
 
-Programs take aligned strips of channels, which groups of 10 straddle. The pairs (strip, group) that
+Split programs take aligned strips of channels, which groups of 10 straddle. The pairs (strip, group) that
 overlap form a staircase, so strip + group numbers each pair's slot. Sums are taken about a pivot, one
 element of the group, which keeps the variance accurate when the mean is large.
 """
@@ -17,16 +17,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from freqprior_fast.kernels import target
 
-@dataclass(frozen=True)
-class Split:
-    """About how many programs each launch has, and the elements that a program writes at a time."""
+_CHUNKS = 128
 
-    summing: int = 1024
-    writing: int = 2048
-    elements: int = 4096
-    warps: int = 4
-    chunks: int = 128
+
+@triton.jit
+def _group(channel: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """channel // size. Exact at any real width, and a tenth of the instructions of an integer division."""
+    return ((channel + 0.5) * (1.0 / size)).to(tl.int32)
 
 
 @triton.jit
@@ -55,7 +54,7 @@ def _offset(
 ) -> tl.tensor:
     """For each channel, what to add to x to get its distance from the group's pivot."""
     rows, own, channels, size, per_shift, shift_stride = sizes
-    lead = channel // size * size
+    lead = _group(channel, size) * size
     row = sample.to(tl.int64) * rows + rows * 3 // 7  # away from the borders, where padding makes outliers
     offset = -tl.load(x + row * own + lead, lead < own, other=0.0).to(tl.float32)
     if skip is not None:
@@ -104,7 +103,7 @@ def group_sums_kernel(
             squares += values * values
 
     group = strip * STRIP // size + tl.arange(0, SLOTS)
-    member = (channel // size)[None, :] == group[:, None]
+    member = _group(channel, size)[None, :] == group[:, None]
     place = sums + ((sample.to(tl.int64) * slots + strip + group) * chunks + chunk) * 2
     present = group * size < strip * STRIP + STRIP
     tl.store(place, tl.sum(tl.where(member, tl.sum(total, 0), 0.0), 1), present)
@@ -151,7 +150,7 @@ def group_norm_kernel(
     total, squares = tl.split(
         tl.sum(tl.load(place[:, :, None] + tl.arange(0, 2), stored[:, :, None], 0.0), 1)
     )
-    group = (channel // size)[:, None]
+    group = _group(channel, size)[:, None]
     member = (slot >= group + group * size // STRIP) & (slot <= group + (group * size + size - 1) // STRIP)
     count = rows.to(tl.float32) * size
     mean = tl.sum(tl.where(member, total, 0.0), 1) / count
@@ -166,57 +165,164 @@ def group_norm_kernel(
         row = (start + tl.arange(0, ROWS))[:, None]
         values = tl.load(base + row.to(tl.int64) * stride + tl.arange(0, STRIP), row < end)
         values = (values.to(tl.float32) + offset) * gain + level
-        if SILU:
-            values /= 1.0 + tl.exp2(-1.4426950408889634 * values)
-        tl.store(out + row.to(tl.int64) * channels + channel, values, row < end)
+        tl.store(out + row.to(tl.int64) * channels + channel, _activated(values, SILU), row < end)
 
 
-def _span(rows: int, parts: int, multiple: int) -> int:
-    return triton.cdiv(rows, max(parts, 1) * multiple) * multiple
+@triton.jit
+def _joined(
+    x: tl.tensor,
+    skip: tl.tensor,
+    row: tl.tensor,
+    channel: tl.tensor,
+    inside: tl.tensor,
+    own: tl.tensor,
+    channels: tl.tensor,
+) -> tl.tensor:
+    values = tl.load(x + row * own + channel, inside & (channel < own), other=0.0)
+    if skip is not None:
+        values += tl.load(
+            skip + row * (channels - own) + (channel - own), inside & (channel >= own), other=0.0
+        )
+    return values.to(tl.float32)
 
 
-def group_norm(
-    x: Tensor,
-    skip: Tensor | None,
-    shift: Tensor | None,
-    weight: Tensor,
-    bias: Tensor,
-    *,
-    groups: int,
-    eps: float,
-    silu: bool,
-    split: Split = Split(),
-) -> Tensor:
-    """Normalise contiguous `x` (samples, rows, C₁) and `skip` (…, C₂) as one; `shift` is (videos, C₁ + C₂)."""
-    samples, rows, own = x.shape
-    channels = len(weight)
-    size = channels // groups
-    strip = math.gcd(own, channels, 64)
-    strips = channels // strip
-    slots = groups + strips - 1
-    # The slots that one strip's groups fill. At least 16, so that all usual widths share one kernel.
-    near = max(16, triton.next_power_of_2(triton.cdiv(strip, size) + 1 + 2 * triton.cdiv(size, strip)))
-    per_shift, shift_stride = (1, 0) if shift is None else (samples // len(shift), shift.stride(0))
+@triton.jit
+def _activated(values: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
+    # 1/d as rsqrt(d²): one instruction, where a division takes five.
+    denominator = 1.0 + tl.exp2(-1.4426950408889634 * values)
+    return values * tl.rsqrt(denominator * denominator) if SILU else values
 
-    step = 256 * split.warps // strip
-    span = _span(rows, min(split.summing // (samples * strips), split.chunks), 4 * step)
-    chunks = triton.cdiv(rows, span)
-    sums = x.new_empty((samples, slots, chunks, 2), dtype=torch.float32)
-    sizes = (rows, own, channels, size, per_shift, shift_stride, slots, chunks)
-    group_sums_kernel[(samples * chunks * strips,)](
-        x, skip, shift, sums, *sizes, span, STRIP=strip, ROWS=step, SLOTS=near, num_warps=split.warps
-    )
 
-    out = x.new_empty((samples, rows, channels))
-    step = split.elements // strip
-    span = _span(rows, split.writing // (samples * strips), step)
-    group_norm_kernel[(samples * triton.cdiv(rows, span) * strips,)](
-        *(x, skip, shift, sums, weight, bias, out, *sizes, span, eps),
-        STRIP=strip,
-        ROWS=step,
-        SLOTS=near,
-        CHUNKS=8 if chunks <= 8 else split.chunks,
-        SILU=silu,
-        num_warps=split.warps,
-    )
-    return out
+@triton.jit(do_not_specialize=["rows", "size", "per_shift", "shift_stride", "runs"])
+def whole_groups_kernel(
+    x: tl.tensor,
+    skip: tl.tensor,
+    shift: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    own: tl.tensor,
+    channels: tl.tensor,
+    size: tl.tensor,
+    per_shift: tl.tensor,
+    shift_stride: tl.tensor,
+    runs: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    SILU: tl.constexpr,
+) -> None:
+    """A program has all of a sample's rows in `runs` runs of 8 channels: up to four whole groups."""
+    width = 8 * runs
+    sample, first = tl.program_id(0) // (channels // width), tl.program_id(0) % (channels // width) * width
+    lane = tl.arange(0, WIDTH)
+    channel, mine = first + lane, lane < width
+    safe = tl.minimum(channel, channels - 1)
+    offset = _offset(x, skip, shift, sample, safe, (rows, own, channels, size, per_shift, shift_stride))
+    gain, level = tl.load(weight + channel, mine).to(tl.float32), tl.load(bias + channel, mine).to(tl.float32)
+    row, top = tl.arange(0, ROWS)[:, None], sample.to(tl.int64) * rows
+
+    total, squares = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
+    for start in range(0, rows, 4 * ROWS):
+        for part in tl.static_range(4):
+            at = start + part * ROWS + row
+            values = _joined(x, skip, top + at, channel[None, :], (at < rows) & mine, own, channels)
+            values = tl.where(at < rows, values + offset, 0.0)
+            total += values
+            squares += values * values
+    member = _group(lane, size) == tl.arange(0, 4)[:, None]
+    count = rows.to(tl.float32) * size
+    mean = tl.sum(tl.where(member, tl.sum(total, 0), 0.0), 1, keep_dims=True) / count
+    variance = tl.sum(tl.where(member, tl.sum(squares, 0), 0.0), 1, keep_dims=True) / count - mean * mean
+    gain *= tl.sum(tl.where(member, tl.rsqrt(tl.maximum(variance, 0.0) + eps), 0.0), 0)
+    offset -= tl.sum(tl.where(member, mean, 0.0), 0)
+
+    for start in range(0, rows, 4 * ROWS):
+        at = start + tl.arange(0, 4 * ROWS)[:, None]
+        inside = (at < rows) & mine
+        values = (_joined(x, skip, top + at, channel[None, :], inside, own, channels) + offset) * gain + level
+        tl.store(out + (top + at) * channels + channel, _activated(values, SILU), inside)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """The norm of contiguous `x` (samples, rows, C₁) and `skip` (…, C₂); `shift` is (videos, C₁ + C₂)."""
+
+    x: Tensor
+    skip: Tensor | None
+    shift: Tensor | None
+    weight: Tensor
+    bias: Tensor
+    groups: int
+    eps: float
+    silu: bool
+
+    @property
+    def size(self) -> int:
+        return len(self.weight) // self.groups
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        shifts = (1, 0) if self.shift is None else (len(self.x) // len(self.shift), self.shift.stride(0))
+        return (*self.x.shape[1:], len(self.weight), self.size, *shifts)
+
+    @property
+    def whole_width(self) -> int | None:
+        """The fewest channels that make both whole groups and whole loads, if `whole` can take them."""
+        width = math.lcm(self.size, 8)
+        return width if width <= min(4 * self.size, 128) and len(self.weight) % width == 0 else None
+
+    def whole(self, warps: int) -> Tensor:
+        """One launch, for inputs so small that a second costs more than the idle multiprocessors."""
+        assert self.whole_width
+        out = self.x.new_empty((*self.x.shape[:2], len(self.weight)))
+        width = max(64, triton.next_power_of_2(self.whole_width))
+        whole_groups_kernel[(len(out) * len(self.weight) // self.whole_width,)](
+            *(
+                self.x,
+                self.skip,
+                self.shift,
+                self.weight,
+                self.bias,
+                out,
+                *self.sizes,
+                self.whole_width // 8,
+                self.eps,
+            ),
+            WIDTH=width,
+            ROWS=256 * warps // width,
+            SILU=self.silu,
+            num_warps=warps,
+        )
+        return out
+
+    def split(self, waves: int) -> Tensor:
+        """Two launches. The second has about `waves` times the programs that the GPU runs at once."""
+        (samples, rows, own), channels, gpu = self.x.shape, len(self.weight), target.gpu(self.x.device)
+        strip = math.gcd(own, channels, 64)
+        columns, slots = samples * channels // strip, self.groups + channels // strip - 1
+        # The slots that one strip's groups fill. At least 16, so that all usual widths share one kernel.
+        near = triton.cdiv(strip, self.size) + 1 + 2 * triton.cdiv(self.size, strip)
+        options = {"STRIP": strip, "SLOTS": max(16, triton.next_power_of_2(near))}
+        step = 4096 // strip
+
+        def span(parts: int) -> int:
+            return triton.cdiv(rows, max(parts, 1) * step) * step
+
+        summed = span(min(8 * gpu.multiprocessors // columns, _CHUNKS))
+        chunks = triton.cdiv(rows, summed)
+        sums = self.x.new_empty((samples, slots, chunks, 2), dtype=torch.float32)
+        inputs, sizes = (self.x, self.skip, self.shift, sums), (*self.sizes, slots, chunks)
+        group_sums_kernel[(columns * chunks,)](*inputs, *sizes, summed, ROWS=step // 4, **options)
+
+        out = self.x.new_empty((samples, rows, channels))
+        written = span(5 * waves * gpu.multiprocessors // columns)
+        group_norm_kernel[(columns * triton.cdiv(rows, written),)](
+            *(*inputs, self.weight, self.bias, out, *sizes, written, self.eps),
+            ROWS=step,
+            CHUNKS=8 if chunks <= 8 else _CHUNKS,
+            SILU=self.silu,
+            **options,
+        )
+        return out

@@ -32,19 +32,17 @@ def layer_norm_kernel(
     tl.store(out + row.to(tl.int64) * CHANNELS + channel, values * gain + level, inside)
 
 
-def layer_norm(
-    x: Tensor, weight: Tensor, bias: Tensor, *, pixels: int, eps: float, elements: int = 2048, warps: int = 2
-) -> Tensor:
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, pixels: int, eps: float) -> Tensor:
     """Normalise the rows of `x` (rows, C). Row r takes row r // pixels of `bias` (frames, C), cyclically."""
     rows, channels = x.shape
     width = triton.next_power_of_2(channels)
-    block = triton.cdiv(elements, width)
+    block = triton.cdiv(2048, width)
     out = x.new_empty(x.shape)
     layer_norm_kernel[(triton.cdiv(rows, block),)](
         *(x, weight, bias, out, rows, x.stride(0), pixels, len(bias), eps),
         CHANNELS=channels,
         WIDTH=width,
         ROWS=block,
-        num_warps=warps,
+        num_warps=2,
     )
     return out

@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from freqprior_fast.kernels import target
+from freqprior_fast.kernels.attention import dot
 from freqprior_fast.kernels.descriptors import describe, opened
 
 
@@ -23,6 +25,8 @@ class Tile:
 
     The tail is a second, narrower product. With it, widths such as 320 = 256 + 64 need no padding.
     `resident` programs on each multiprocessor loop over the tiles; 0 launches a program a tile.
+    Results are stored `store` columns at a time. `transposed` makes the pixels the product's right-hand
+    side, the only way in which Triton feeds a box of several rows to the tensor cores from shared memory.
     """
 
     rows: int
@@ -60,7 +64,7 @@ def _gelu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
 
 
@@ -83,13 +87,13 @@ def _finish(
 ) -> None:
     """Store `total` in strips as wide as `out`'s block, so that little shared memory stages it."""
     if total.shape[1] > out.block_shape[3]:
-        left, right = _halves(total)
+        left, right = halves(total)
         second = first + total.shape[1] // 2
         if gate is None:
             _finish(left, None, bias, residual, out, pixel, first, width)
             _finish(right, None, bias, residual, out, pixel, second, width)
         else:
-            left_gate, right_gate = _halves(gate)
+            left_gate, right_gate = halves(gate)
             _finish(left, left_gate, bias, residual, out, pixel, first, width)
             _finish(right, right_gate, bias, residual, out, pixel, second, width)
     else:
@@ -107,12 +111,7 @@ def _product(
     x: tl.tensor, weight: tl.tensor, total: tl.tensor, TRANSPOSED: tl.constexpr, WIDEN: tl.constexpr
 ) -> tl.tensor:
     weight = weight.reshape(weight.shape[0] * weight.shape[1], weight.shape[2])
-    if WIDEN:
-        x, weight = x.to(tl.float32), weight.to(tl.float32)
-    if TRANSPOSED:
-        return tl.dot(weight, x.T, total, input_precision="ieee")
-    else:
-        return tl.dot(x, weight.T, total, input_precision="ieee")
+    return dot(weight, x.T, total, WIDEN) if TRANSPOSED else dot(x, weight.T, total, WIDEN)
 
 
 @triton.jit
@@ -135,15 +134,15 @@ def _tile(
     TRANSPOSED: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
-    channels, width, across, tiles_w, tiles_h, top, left = sizes
+    boxes, band, channels, width, across, tiles_w, tiles_h, top, left = sizes
     ROWS: tl.constexpr = x.block_shape[0] * x.block_shape[1] * x.block_shape[2]
     DEPTH: tl.constexpr = x.block_shape[3]
     COLUMNS: tl.constexpr = weight.block_shape[1]
     TAIL: tl.constexpr = 0 if tail is None else tail.block_shape[1]
 
-    # Neighbouring programs share their pixels, so that x comes from memory once.
-    first = index % across * (COLUMNS + TAIL)
-    box = index // across
+    # Programs sweep a band of boxes across the weights, so that x comes from memory once.
+    box, first = tl.swizzle2d(index // across, index % across, boxes, across, band)
+    first *= COLUMNS + TAIL
     n = box // tiles_w // tiles_h * x.block_shape[0]
     h = box // tiles_w % tiles_h * x.block_shape[1]
     w = box % tiles_w * x.block_shape[2]
@@ -161,7 +160,7 @@ def _tile(
             rest = _product(pixels, tail.load([0, first + COLUMNS, inner]), rest, TRANSPOSED, WIDEN)
 
     if weight.block_shape[0] == 2:
-        value, gate = _halves(total)
+        value, gate = halves(total)
         _finish(value, gate, bias, residual, out, (n, h, w), first, width)
     else:
         _finish(total.T if TRANSPOSED else total, None, bias, residual, out, (n, h, w), first, width)
@@ -169,7 +168,7 @@ def _tile(
         _finish(rest.T if TRANSPOSED else rest, None, bias, residual, out, (n, h, w), first + COLUMNS, width)
 
 
-@triton.jit(do_not_specialize=["tiles", "across", "tiles_w", "tiles_h", "top", "left"])
+@triton.jit(do_not_specialize=["boxes", "band", "across", "tiles_w", "tiles_h", "top", "left"])
 def matmul_kernel(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
@@ -177,7 +176,8 @@ def matmul_kernel(
     bias: tl.tensor,
     residual: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
-    tiles: tl.tensor,
+    boxes: tl.tensor,
+    band: tl.tensor,
     channels: tl.tensor,
     width: tl.tensor,
     across: tl.tensor,
@@ -197,13 +197,24 @@ def matmul_kernel(
         tail = opened(tail, TMA)
     if residual is not None:
         residual = opened(residual, TMA)
-    sizes = (channels, width, across, tiles_w, tiles_h, top, left)
+    sizes = (boxes, band, channels, width, across, tiles_w, tiles_h, top, left)
     if PERSISTENT:
-        for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        for index in tl.range(tl.program_id(0), boxes * across, tl.num_programs(0), flatten=True):
             _tile(index, x, weight, tail, bias, residual, out, sizes, TAPS_H, TAPS_W, TRANSPOSED, WIDEN)
     else:
         _tile(
-            tl.program_id(0), x, weight, tail, bias, residual, out, sizes, TAPS_H, TAPS_W, TRANSPOSED, WIDEN
+            tl.program_id(0),
+            x,
+            weight,
+            tail,
+            bias,
+            residual,
+            out,
+            sizes,
+            TAPS_H,
+            TAPS_W,
+            TRANSPOSED,
+            WIDEN,
         )
 
 
@@ -221,8 +232,6 @@ def matmul(
     out: Tensor,
     *,
     tile: Tile,
-    multiprocessors: int,
-    tma: bool,
     padding: tuple[int, int] = (0, 0),
 ) -> None:
     """Fill `out` (N, H, W, O) from `x` (N, H, W, C) and a contiguous `weight` (O, taps, taps, C).
@@ -231,28 +240,31 @@ def matmul(
     contiguous, and all other strides and addresses are multiples of 16 bytes.
     """
     image, width = tuple(out.shape[:3]), out.shape[3]
-    parts = weight.shape[0] // width
+    gpu = target.gpu(x.device)
+    parts, tma = weight.shape[0] // width, gpu.tma
     box = _box(tile.rows, image)
     columns = tile.columns // parts
     across = triton.cdiv(width, columns + tile.tail)
     tiles_n, tiles_h, tiles_w = map(triton.cdiv, image, box)
-    tiles = tiles_n * tiles_h * tiles_w * across
+    boxes = tiles_n * tiles_h * tiles_w
+    tiles = boxes * across
+    band = 16 if across > 16 else 1  # wide weights do not stay in the cache
     rows = weight.view(parts, width, -1)
     strip = [*box, min(tile.store, tile.tail or columns)]
-    matmul_kernel[(min(tiles, tile.resident * multiprocessors or tiles),)](
+    matmul_kernel[(min(tiles, tile.resident * gpu.multiprocessors or tiles),)](
         describe(x, [*box, tile.depth], tma),
         describe(rows, [parts, columns, tile.depth], tma),
         describe(rows if tile.tail else None, [1, tile.tail, tile.depth], tma),
         bias,
         describe(residual, strip, tma),
         describe(out, strip, tma),
-        *(tiles, x.shape[3], width, across, tiles_w, tiles_h, *padding),
+        *(boxes, band, x.shape[3], width, across, tiles_w, tiles_h, *padding),
         TAPS_H=weight.shape[1],
         TAPS_W=weight.shape[2],
         PERSISTENT=tile.resident > 0,
         TRANSPOSED=tile.transposed,
         TMA=tma,
-        WIDEN=x.is_cpu,  # the interpreter cannot multiply bfloat16
+        WIDEN=gpu.interpreted,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

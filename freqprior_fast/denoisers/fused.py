@@ -54,7 +54,12 @@ def _check_inputs(unet: UNet, arguments: Arguments, shape: tuple[int, ...], copi
         raise UnsupportedError(f"the fused denoiser needs {_TEXT} as one tensor of {prompts} prompts")
     if unet.pooled and not {"text_embeds", "time_ids"} <= (arguments.get(_POOLED) or {}).keys():
         raise UnsupportedError(f"this UNet needs text_embeds and time_ids in {_POOLED}")
-    offsets = [*(arguments.get(_SKIPS) or ()), arguments.get(_MIDDLE)]
+    skips = arguments.get(_SKIPS)
+    if skips is not None and len(skips) != len(unet.down):
+        raise UnsupportedError(
+            f"the fused denoiser needs {len(unet.down)} ControlNet residuals, not {len(skips)}"
+        )
+    offsets = [*(skips or ()), arguments.get(_MIDDLE)]
     if any(t is not None and (len(t) != videos * frames or t.dtype != like.dtype) for t in offsets):
         raise UnsupportedError(f"the fused denoiser needs a {like.dtype} ControlNet residual for each frame")
     tables = [len(layer.norms[0].bias) for layer in _layers(unet) if layer.norms[0].positional]

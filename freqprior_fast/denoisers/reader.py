@@ -15,9 +15,9 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 @cache
-def _is_original(kind: type, forward: Callable[..., Any]) -> bool:
-    """Whether `forward` comes from the library that the class comes from."""
-    return getattr(forward, "__module__", "").split(".")[0] in (kind.__module__.split(".")[0], "torch")
+def _is_original(library: str, forward: Callable[..., Any]) -> bool:
+    """Whether `forward` comes from the same package as the module `library`."""
+    return getattr(forward, "__module__", "").split(".")[0] in (library.split(".")[0], "torch")
 
 
 def _is_untouched(module: nn.Module) -> bool:
@@ -27,7 +27,7 @@ def _is_untouched(module: nn.Module) -> bool:
     return (
         not (module._forward_hooks or module._forward_pre_hooks)
         and (own is None or (getattr(own, "__func__", None) is forward and own.__self__ is module))
-        and _is_original(type(module), forward)
+        and _is_original(type(module).__module__, forward)
     )
 
 

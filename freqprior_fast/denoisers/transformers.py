@@ -14,6 +14,7 @@ from torch import Tensor
 
 from freqprior_fast.denoisers.layers import GroupNorm, LayerNorm, Linear, Pass, add_biases, read_matrix
 from freqprior_fast.denoisers.reader import Reader
+from freqprior_fast.ops.frame_attention import by_head
 
 Keys = Literal["pixels", "frames", "text"]
 
@@ -35,6 +36,7 @@ class Attention:
     out: Linear
     heads: int
     keys: Keys
+    by_head: Tensor | None
 
     @classmethod
     def read(cls, reader: Reader, module: Any, keys: Keys, residual: bool = False) -> Self:
@@ -48,20 +50,25 @@ class Attention:
             project, text = Linear.read(reader, module.to_q), Linear.read(reader, module.to_k, module.to_v)
         else:
             project, text = Linear.read(reader, module.to_q, module.to_k, module.to_v), None
-        return cls(project, text, Linear.read(reader, module.to_out[0]), module.heads, keys)
+        reordered = by_head(project.weight, module.heads) if keys == "frames" else None
+        out = Linear.read(reader, module.to_out[0])
+        return cls(
+            project, text, out, module.heads, keys, None if reordered is None else reader.pack(reordered)
+        )
 
     def __call__(self, x: Tensor, run: Pass, residual: Tensor, out: Tensor | None = None) -> Tensor:
-        projected = self.project(x, run).flatten(2, 3)
-        if self.keys == "text":
+        if self.keys == "frames":
+            mixed = run.ops.frame_attention(
+                x, self.project.weight, self.project.bias, self.heads, self.by_head
+            )
+        elif self.keys == "text":
             text = run.text[self]  # (B or B·F, tokens, 2·C)
             k, v = text[:, None].unflatten(-1, (2, self.heads, -1)).unbind(-3)
-            q = projected.view(len(text), 1, -1, *k.shape[-2:])
+            mixed = run.ops.attention(self.project(x, run).view(len(text), 1, -1, *k.shape[-2:]), k, v)
         else:
-            tokens = projected.transpose(1, 2) if self.keys == "frames" else projected
-            q, k, v = tokens.unflatten(-1, (3, self.heads, -1)).unbind(-3)
-        mixed = run.ops.attention(q, k, v)
-        mixed = mixed.transpose(1, 2) if self.keys == "frames" else mixed
-        return self.out(mixed.reshape(*x.shape[:-1], -1), run, residual, out)
+            qkv = self.project(x, run).flatten(2, 3).unflatten(-1, (3, self.heads, -1))
+            mixed = run.ops.attention(*qkv.unbind(-3))
+        return self.out(mixed.view(*x.shape[:-1], -1), run, residual, out)
 
 
 @dataclass(frozen=True, eq=False)

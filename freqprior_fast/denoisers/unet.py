@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any, Self
 
 import torch.nn.functional as F
@@ -115,7 +116,7 @@ class UNet:
             return x if by is None else (x + by.permute(0, 2, 3, 1).unflatten(0, x.shape[:2])).contiguous()
 
         x, skips = latents.permute(0, 2, 3, 4, 1), []
-        for blocks, by in zip(self.down, skip_offsets or [None] * len(self.down), strict=True):
+        for blocks, by in zip_longest(self.down, skip_offsets or ()):
             x = run_blocks(blocks, x, run)
             skips.append(offset(x, by))
         x = offset(run_blocks(self.middle, x, run), middle_offset)

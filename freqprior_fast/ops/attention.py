@@ -6,7 +6,7 @@ The result is dense, with its first three axes in the same order in memory as q'
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -51,7 +51,8 @@ def _xformers() -> Library | None:
 
 def _libraries(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Library]:
     """torch's kernels are called by name, as its switch between them is global to the process."""
-    cuda, aten = torch.backends.cuda, torch.ops.aten
+    cuda: Any = torch.backends.cuda
+    aten = torch.ops.aten
     libraries: dict[str, Library] = {"torch": F.scaled_dot_product_attention}
     if not q.is_cuda or not tuning.aligned(q, k, v):
         return libraries
@@ -65,35 +66,30 @@ def _libraries(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Library]:
     return libraries
 
 
-@cache
-def offered(queries: int, keys: int, dim: int, itemsize: int, gpu: tuning.Gpu) -> list["Tile"]:
+def _tiles(q: Tensor, keys: int) -> list["Tile"]:
+    """Our kernel is for short keys. On long ones, a flash kernel in Triton lost to cuDNN's at every shape."""
     from freqprior_fast.kernels.attention import Tile
 
-    if dim > 160:
-        return []
-    if keys <= 32:
-        return [Tile(16, 16, 1) if keys <= 16 else Tile(32, 32, 2)]
-    if itemsize == 4:
-        return [Tile(16, 32, 4)]
-    if keys <= 128:
-        return [Tile(64, 64 if keys <= 64 else 128, 4)]
-    return [Tile(64, 64, 4, 2)]
+    dim, half = q.shape[-1], q.itemsize == 2
+    if keys <= 16 and dim <= (160 if half else 128):
+        return [Tile(16, 1 if half else 4)]
+    if keys <= 32 and dim <= (160 if half else 64):
+        return [Tile(32, 4 if dim > 64 else 2)]
+    if keys <= 128 and dim <= 80 and half:
+        return [Tile(64, 4, repeats) for repeats in ((1, 8) if q.shape[2] >= 512 else (1,))]
+    return []
 
 
 def fast_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     from freqprior_fast.kernels.attention import attention as kernel
 
-    gpu = tuning.gpu(q.device)
-
     def launch(tile: "Tile") -> Tensor:
         out = torch.empty_like(q)
-        kernel(q, k, v, out, tile=tile, tma=gpu.tma)
+        kernel(q, k, v, out, tile=tile)
         return out
 
     candidates = {
         name: partial(_by_library, library, q, k, v) for name, library in _libraries(q, k, v).items()
     }
-    for tile in offered(q.shape[2], k.shape[2], q.shape[-1], q.itemsize, gpu):
-        if k.shape[2] <= tile.keys or tuning.aligned(k, v):
-            candidates[f"triton {tile}"] = partial(launch, tile)
+    candidates |= {f"triton {tile}": partial(launch, tile) for tile in _tiles(q, k.shape[2])}
     return tuning.run_fastest(f"attention {tuple(q.shape)} {k.shape[2]} {q.stride(2)}", q, candidates)

@@ -1,8 +1,5 @@
 """Convolution + bias + residual on channels-last images (N, H, W, C), with weights (O, taps, taps, C)."""
 
-from functools import partial
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 

@@ -20,5 +20,5 @@ def fast_geglu(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> Tensor:
         return geglu(x, weight, bias, out)
     operands = (as_image(rows(x)), weight[:, None, None], bias, None, as_image(rows(out)))
     ours = tiles.candidates("geglu", out, lambda matmul: matmul(*operands))
-    candidates = {"torch": partial(geglu, x, weight, bias, out), **ours}
+    candidates: tuning.Candidates = {"torch": partial(geglu, x, weight, bias, out), **ours}
     return tuning.run_fastest(f"geglu {len(rows(x))} {tuple(weight.shape)}", x, candidates)

@@ -3,9 +3,13 @@
 `shift` is (B or 1, C): the previous convolution's bias and the time embedding.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from freqprior_fast.ops import tuning
 
 
 def _samples(x: Tensor, across_frames: bool) -> Tensor:
@@ -45,8 +49,12 @@ def fast_group_norm(
     shift: Tensor | None = None,
     skip: Tensor | None = None,
 ) -> Tensor:
-    from freqprior_fast.kernels.group_norm import group_norm as kernel
+    from freqprior_fast.kernels.group_norm import Norm
 
     joined = None if skip is None else _samples(skip, across_frames)
-    out = kernel(_samples(x, across_frames), joined, shift, weight, bias, groups=groups, eps=eps, silu=silu)
-    return out.view(*x.shape[:-1], -1)
+    norm = Norm(_samples(x, across_frames), joined, shift, weight, bias, groups, eps, silu)
+    candidates = {f"triton split {waves}": partial(norm.split, waves) for waves in (1, 3, 12)}
+    if norm.whole_width and norm.x.shape[1] <= 1024:
+        candidates |= {f"triton whole {w}": partial(norm.whole, w) for w in (4, 8)}
+    problem = f"group_norm {tuple(norm.x.shape)} {len(weight)} {groups}"
+    return tuning.run_fastest(problem, x, candidates).view(*x.shape[:-1], -1)

@@ -1,5 +1,6 @@
 """x·weightᵀ + bias + residual, over the last axis. Any operand may be a slice of wider rows."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -43,7 +44,7 @@ def fast_linear(
         for rank, algorithm in enumerate(cublaslt.algorithms(problem)):
             candidates[f"cublaslt {rank}"] = partial(cublaslt.matmul, problem, algorithm, *operands)
 
-    def run(matmul):  # type: ignore[no-untyped-def]
+    def run(matmul: Callable[..., None]) -> None:
         matmul(
             as_image(source),
             weight[:, None, None],

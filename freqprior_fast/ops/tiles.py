@@ -10,36 +10,45 @@ from freqprior_fast.ops import tuning
 
 if TYPE_CHECKING:
     from freqprior_fast.kernels.matmul import Tile
+    from freqprior_fast.kernels.target import Gpu
 
-Kind = Literal["linear", "geglu", "conv"]
+Kind = Literal["linear", "geglu", "conv", "upsample"]
 
 
 @cache
-def offered(kind: Kind, width: int, itemsize: int, gpu: tuning.Gpu) -> list["Tile"]:
-    """The tiles for `width` output channels. Each costs a second to compile, so the lists are short."""
+def offered(kind: Kind, width: int, itemsize: int, gpu: "Gpu") -> list["Tile"]:
+    """The tiles for `width` output channels: only proven winners, as each takes a second to compile."""
     from freqprior_fast.kernels.matmul import Tile
 
+    fifths = width % 320 == 0
     if itemsize == 4:
         tiles = [Tile(64, 64, depth=16, stages=2, store=32)]
     elif gpu.capability != 90:
         tiles = [Tile(128, 128, depth=32, warps=8)]
     elif kind == "geglu":
-        tiles = [Tile(128, 128), Tile(128, 256, warps=8, stages=4, resident=1)]
+        tiles = [Tile(128, 128, resident=2), Tile(128, 256, warps=8, resident=1, store=128)]
+    elif kind == "linear":
+        tiles = [Tile(128, 128, resident=2), *[Tile(128, 128, 32, warps=8)] * fifths]
     else:
-        tiles = [Tile(128, 128)]
+        tiles = [
+            Tile(128, 128, store=128, transposed=True),
+            *[Tile(128, 256, 64, warps=8, transposed=True)] * fifths,
+        ]
+        if kind == "upsample":
+            tiles.append(Tile(256, 128, warps=8, resident=1, store=128, transposed=True))
+        else:
+            tiles.append(Tile(128, 64, stages=4, transposed=True))
     return [tile for tile in tiles if tile.shared_bytes(itemsize) <= gpu.shared_bytes]
 
 
 def candidates(kind: Kind, out: Tensor, run: Callable[[Callable[..., None]], object]) -> tuning.Candidates:
     """A candidate for each tile. `run` fills `out`, given the kernel's launcher with that tile chosen."""
     from freqprior_fast.kernels.matmul import matmul
-
-    gpu = tuning.gpu(out.device)
+    from freqprior_fast.kernels.target import gpu
 
     def launch(tile: "Tile") -> Tensor:
-        run(partial(matmul, tile=tile, multiprocessors=gpu.multiprocessors, tma=gpu.tma))
+        run(partial(matmul, tile=tile))
         return out
 
-    return {
-        f"triton {tile}": partial(launch, tile) for tile in offered(kind, out.shape[-1], out.itemsize, gpu)
-    }
+    tiles = offered(kind, out.shape[-1], out.itemsize, gpu(out.device))
+    return {f"triton {tile}": partial(launch, tile) for tile in tiles}

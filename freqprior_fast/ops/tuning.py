@@ -6,12 +6,12 @@ Timings go to one JSON file for each GPU model and software version, under `$FRE
 
 import contextlib
 import json
+import math
 import os
 import re
 import threading
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -22,29 +22,9 @@ from torch import Tensor
 Candidates = Mapping[str, Callable[[], Tensor]]
 """Equivalent ways to compute one result, by name. Those of our own kernels start with "triton"."""
 
+_LIBRARIES = ("cublaslt", "cudnn", "flash", "xformers")
 _REPEATS = 4
-_lock = threading.Lock()
-
-
-@dataclass(frozen=True)
-class Gpu:
-    """What decides which tiles are offered."""
-
-    capability: int
-    shared_bytes: int
-    multiprocessors: int
-
-    @property
-    def tma(self) -> bool:
-        return self.capability >= 90
-
-
-@cache
-def gpu(device: torch.device) -> Gpu:
-    if device.type != "cuda":  # the interpreter; few multiprocessors, so that small inputs loop over tiles
-        return Gpu(90, 227 << 10, 2)
-    card = torch.cuda.get_device_properties(device)
-    return Gpu(10 * card.major + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count)
+_lock = threading.RLock()  # a candidate may be made of ops that are tuned themselves
 
 
 def aligned(*tensors: Tensor | None) -> bool:
@@ -100,9 +80,20 @@ def microseconds(run: Callable[[], object], repeats: int = _REPEATS) -> float:
 
 
 def _measure(candidates: Candidates) -> dict[str, float]:
-    # Two rounds, so that one disturbance or a change of clock does not decide.
-    rounds = [{name: microseconds(run) for name, run in candidates.items()} for _ in range(2)]
-    return {name: round(min(times[name] for times in rounds), 2) for name in candidates}
+    times = {}
+    for name, run in candidates.items():
+        try:
+            times[name] = microseconds(run)
+        except RuntimeError as error:
+            # A library may turn a shape down only when it is called. A fault of ours must be seen.
+            if isinstance(error, torch.OutOfMemoryError) or not name.startswith(_LIBRARIES):
+                raise
+            times[name] = math.inf
+    # The close ones go again, so that one disturbance or a change of clock does not decide.
+    close = [name for name in times if times[name] < 1.3 * min(times.values())]
+    for name in close if len(close) > 1 else []:
+        times[name] = min(times[name], microseconds(candidates[name]))
+    return {name: round(time, 2) for name, time in times.items()}
 
 
 def run_fastest(problem: str, like: Tensor, candidates: Candidates) -> Tensor:

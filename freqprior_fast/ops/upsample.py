@@ -47,5 +47,8 @@ def fast_upsample(x: Tensor, phases: Tensor, bias: Tensor) -> Tensor:
         for i, j in product(range(2), repeat=2):
             matmul(x, phases[i, j], bias, None, out[:, i::2, j::2], padding=(1 - i, 1 - j))
 
-    candidates = {"cudnn": partial(upsample, x, phases, bias), **tiles.candidates("conv", out, run)}
+    candidates: tuning.Candidates = {
+        "cudnn": partial(upsample, x, phases, bias),
+        **tiles.candidates("upsample", out, run),
+    }
     return tuning.run_fastest(f"upsample {tuple(x.shape)} {len(bias)}", x, candidates)

@@ -14,7 +14,10 @@ from tests.support.unets import bind, call, make_inputs, make_unet, run_stock
 
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 # Every layer but the motion modules' own projections, which diffusers cannot run with a LoRA.
-EVERYTHING = r".*(to_[qkv]|to_out.0|attentions.\d.proj_(in|out)|net.0.proj|net.2|emb_proj|linear_1|conv([12]|_in|_out|_shortcut)?)"
+EVERYTHING = (
+    r".*(to_[qkv]|to_out.0|attentions.\d.proj_(in|out)|net.0.proj|net.2|emb_proj|linear_1"
+    r"|conv([12]|_in|_out|_shortcut)?)"
+)
 
 
 def add_lora(unet, name, targets, **options):

@@ -24,7 +24,7 @@ CHANGES = {
     "conv_in has a hook": lambda unet: unet.conv_in.register_forward_hook(lambda *_: None),
     "UNetMotionModel has a hook": lambda unet: unet.register_forward_pre_hook(lambda *_: None),
     "attn1 has a hook or a replaced forward": lambda unet: setattr(attention(unet), "forward", print),
-    "UNetMotionModel is a Custom": subclass,
+    "Custom in place of a UNetMotionModel": subclass,
     "to_q is a Custom": lambda unet: subclass(attention(unet).to_q),
     "processor Mine": lambda unet: attention(unet).set_processor(type("Mine", (AttnProcessor2_0,), {})()),
     "norm_q is an extra LayerNorm": lambda unet: setattr(attention(unet), "norm_q", nn.LayerNorm(16)),

@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_map_only
 
 from freqprior_fast.accuracy import distance
 from freqprior_fast.ops import tuning
+from freqprior_fast.ops.frame_attention import by_head
 from freqprior_fast.ops.table import KERNELS, TORCH
 from freqprior_fast.ops.upsample import phase_weights
 from tests.support import DEVICE
@@ -27,12 +28,18 @@ def check(monkeypatch):
         want, tolerance = getattr(TORCH, op)(*wide_args, **wide_kwargs), TOLERANCE[args[0].dtype]
 
         def run_all(problem, like, candidates):
+            if not problem.startswith(op):  # an op that this one is made of
+                return next(iter(candidates.values()))()
             assert any(name.startswith("triton") for name in candidates) == ours
             for name, run in candidates.items():
-                result = run()
+                try:
+                    result = run()
+                except NotImplementedError:
+                    assert name == "xformers"  # built for another torch, or not for this head
+                    continue
                 assert distance(result.reshape(want.shape), want) < tolerance, name
                 result.fill_(torch.nan)  # some candidates share their output
-            return run()
+            return next(iter(candidates.values()))()
 
         monkeypatch.setattr(tuning, "run_fastest", run_all)
         assert distance(getattr(KERNELS, op)(*args, **kwargs), want) < tolerance
@@ -135,15 +142,19 @@ def test_layer_norm(check, draw, channels, positions):
 
 @pytest.mark.parametrize(("frames", "dim"), [(16, 40), (5, 64), (24, 80), (1, 160), (3, 9)])
 def test_attention_over_frames_by_stride(check, draw, frames, dim):
-    check("attention", *draw(2, frames, 2, 3, 2, dim).transpose(1, 2).unbind(3))
+    q, k, v = draw(2, frames, 2, 3, 2, dim).transpose(1, 2).unbind(3)
+    check("attention", q, k, v, ours=q.itemsize == 2 or dim <= 64)
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "dim"), [(70, 77, 40), (9, 77, 160), (64, 64, 80), (130, 150, 40), (20, 256, 64)]
+    ("queries", "keys", "dim"), [(530, 77, 40), (64, 64, 80), (9, 77, 160), (20, 150, 64), (9, 9, 512)]
 )
 def test_attention_over_pixels_and_text(check, draw, queries, keys, dim):
-    check("attention", draw(2, 1, queries, 2, dim), *draw(2, 1, keys, 2, 2, dim).unbind(3))
+    q, (k, v) = draw(2, 1, queries, 2, dim), draw(2, 1, keys, 2, 2, dim).unbind(3)
+    check("attention", q, k, v, ours=keys <= 128 and dim <= 80 and q.itemsize == 2)
 
 
-def test_attention_with_a_head_too_wide_for_our_kernel(check, draw):
-    check("attention", *draw(1, 2, 9, 3, 1, 512).unbind(3), ours=False)
+@pytest.mark.parametrize(("frames", "pixels", "dim"), [(16, 11, 40), (5, 3, 80), (24, 5, 40), (3, 2, 16)])
+def test_frame_attention(check, draw, frames, pixels, dim):
+    weight = draw(3 * 2 * dim, 72, std=0.1)
+    check("frame_attention", draw(2, frames, 1, pixels, 72), weight, None, 2, by_head(weight, 2))

@@ -1,0 +1,56 @@
+"""The QKV projection of a video (B, F, H, W, C), and each pixel's attention over its frames."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from freqprior_fast.ops import tuning
+from freqprior_fast.ops.attention import attention, fast_attention
+from freqprior_fast.ops.linear import fast_linear, linear
+
+
+def by_head(weight: Tensor, heads: int) -> Tensor | None:
+    """The rows of a QKV `weight` in the order of the one-launch kernel, for the heads that it pays for."""
+    parts = weight.unflatten(0, (3, heads, -1)).transpose(0, 1)
+    if (dim := parts.shape[2]) not in (40, 80):
+        return None
+    return torch.cat([part.flatten(1, 2) for part in parts.split(dim // 5 * 4, 2)], 1).flatten(0, 1)
+
+
+def _in_two_steps(
+    project: Callable[..., Tensor],
+    attend: Callable[..., Tensor],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    heads: int,
+) -> Tensor:
+    tokens = project(x, weight, bias).flatten(2, 3).transpose(1, 2)
+    return attend(*tokens.unflatten(-1, (3, heads, -1)).unbind(-3)).transpose(1, 2).reshape(*x.shape[:-1], -1)
+
+
+def frame_attention(
+    x: Tensor, weight: Tensor, bias: Tensor | None, heads: int, reordered: Tensor | None
+) -> Tensor:
+    """`reordered` is `by_head(weight, heads)`, which the definition has no use for."""
+    return _in_two_steps(linear, attention, x, weight, bias, heads)
+
+
+def fast_frame_attention(
+    x: Tensor, weight: Tensor, bias: Tensor | None, heads: int, reordered: Tensor | None
+) -> Tensor:
+    from freqprior_fast.kernels import frame_attention as kernel
+    from freqprior_fast.kernels.target import gpu
+
+    separate = partial(_in_two_steps, fast_linear, fast_attention, x, weight, bias, heads)
+    fits = bias is None and x.shape[1] <= 32 and x.itemsize == 2 and gpu(x.device).capability == 90
+    if reordered is None or not (fits and tuning.aligned(x, reordered)):
+        return separate()
+    candidates = {
+        "separate": separate,
+        "triton": partial(kernel.frame_attention, x.flatten(2, 3), reordered, heads),
+    }
+    problem = f"frame_attention {tuple(x.shape)} {len(weight)} {heads}"
+    return tuning.run_fastest(problem, x, candidates).view(*x.shape[:-1], -1)

@@ -1,0 +1,109 @@
+"""Temporal attention in the epilogue of its QKV product, so that q, k and v never reach memory.
+
+A tile is one head of all the frames of a few pixels. A head of MAIN + MAIN / 4 dimensions (40 or 80) fills
+15/16 of a product that is 4·MAIN wide: the main parts of q, k and v, and then their three remainders.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from freqprior_fast.kernels import target
+from freqprior_fast.kernels.attention import dot, scale
+from freqprior_fast.kernels.descriptors import describe, opened
+from freqprior_fast.kernels.matmul import halves
+
+_ROWS = 128
+
+
+@triton.jit
+def _by_pixel(part: tl.tensor, FRAMES: tl.constexpr) -> tl.tensor:
+    """(pixels·frames, dims) → (pixels, frames, dims), with zeros up to the 16 dims that a product needs."""
+    if part.shape[1] < 16:
+        part = tl.join(part, tl.zeros_like(part)).permute(0, 2, 1).reshape(part.shape[0], 16)
+    return part.reshape(part.shape[0] // FRAMES, FRAMES, part.shape[1])
+
+
+@triton.jit(do_not_specialize=["tiles", "heads", "pixels", "frames"])
+def frame_attention_kernel(
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: tl.tensor,
+    tiles: tl.tensor,
+    heads: tl.tensor,
+    pixels: tl.tensor,
+    frames: tl.tensor,
+    channels: tl.tensor,
+    SCALE: tl.constexpr,
+    DIM: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    TMA: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
+    x, weight = opened(x, TMA), opened(weight, TMA)
+    PIXELS: tl.constexpr = x.block_shape[1]
+    FRAMES: tl.constexpr = x.block_shape[2]
+    DEPTH: tl.constexpr = x.block_shape[3]
+    MAIN: tl.constexpr = DIM // 5 * 4
+    blocks = tl.cdiv(pixels, PIXELS)
+    for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        head, first, video = index % heads, index // heads % blocks * PIXELS, index // heads // blocks
+        total = tl.zeros(
+            (4 * MAIN, PIXELS * FRAMES) if TRANSPOSED else (PIXELS * FRAMES, 4 * MAIN), tl.float32
+        )
+        for step in range(tl.cdiv(channels, DEPTH)):
+            tokens = x.load([video, first, 0, step * DEPTH]).reshape(PIXELS * FRAMES, DEPTH)
+            rows = weight.load([head * 3 * DIM, step * DEPTH])
+            total = dot(rows, tokens.T, total, WIDEN) if TRANSPOSED else dot(tokens, rows.T, total, WIDEN)
+
+        projected = total if WIDEN else total.to(x.dtype)  # the interpreter truncates bfloat16
+        qk, others = halves(projected.T if TRANSPOSED else projected)
+        q, k = halves(qk)
+        v, rests = halves(others)
+        qk_rest, v_rest = halves(rests)  # v's remainder is followed by rows of the next head, never stored
+        q_rest, k_rest = halves(qk_rest)
+        scores = dot(_by_pixel(q, FRAMES), _by_pixel(k, FRAMES).permute(0, 2, 1), None, WIDEN)
+        scores = dot(_by_pixel(q_rest, FRAMES), _by_pixel(k_rest, FRAMES).permute(0, 2, 1), scores, WIDEN)
+        frame = tl.arange(0, FRAMES)
+        scores = tl.where(frame[None, None, :] < frames, scores * SCALE, -float("inf"))
+        weights = tl.exp2(scores - tl.max(scores, 2, keep_dims=True))
+        norm = 1.0 / tl.sum(weights, 2, keep_dims=True)
+
+        pixel, frame = first + tl.arange(0, PIXELS)[:, None, None], frame[None, :, None]
+        place = out + (((video * frames + frame).to(tl.int64) * pixels + pixel) * heads + head) * DIM
+        inside = (pixel < pixels) & (frame < frames)
+        tl.store(place + tl.arange(0, MAIN), dot(weights, _by_pixel(v, FRAMES), None, WIDEN) * norm, inside)
+        dims = MAIN + tl.arange(0, MAIN // 2)[None, None, :]
+        tl.store(
+            place + dims, dot(weights, _by_pixel(v_rest, FRAMES), None, WIDEN) * norm, inside & (dims < DIM)
+        )
+
+
+def frame_attention(x: Tensor, by_head: Tensor, heads: int) -> Tensor:
+    """`x` is (B, F, pixels, C), of at most 32 frames; `ops.frame_attention.by_head` orders the weight."""
+    videos, frames, pixels, channels = x.shape
+    gpu, dim = target.gpu(x.device), len(by_head) // (3 * heads)
+    narrow = dim == 40  # two programs then fit a multiprocessor, and one's epilogue hides behind the other
+    padded = max(16, triton.next_power_of_2(frames))
+    tiles = videos * heads * triton.cdiv(pixels, _ROWS // padded)
+    out = x.new_empty((videos, frames, pixels, heads * dim))
+    frame_attention_kernel[(min(tiles, (2 if narrow else 1) * gpu.multiprocessors),)](
+        describe(x.transpose(1, 2), [1, _ROWS // padded, padded, 64], gpu.tma),
+        describe(by_head, [dim // 5 * 16, 64], gpu.tma),
+        *(
+            out,
+            tiles,
+            heads,
+            pixels,
+            frames,
+            channels,
+            scale(dim),
+            dim,
+            not narrow,
+            gpu.tma,
+            gpu.interpreted,
+        ),
+        num_warps=8,
+        num_stages=3,
+    )
+    return out

@@ -1,0 +1,27 @@
+"""What the GPU offers the kernels: its size, and whether it has Hopper's copy engine."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+
+@dataclass(frozen=True)
+class Gpu:
+    capability: int
+    shared_bytes: int
+    multiprocessors: int
+    interpreted: bool = False
+
+    @property
+    def tma(self) -> bool:
+        return self.capability >= 90
+
+
+@cache
+def gpu(device: torch.device) -> Gpu:
+    if device.type != "cuda":  # few multiprocessors, so that small inputs loop over tiles
+        return Gpu(90, 227 << 10, 2, interpreted=True)
+    card = torch.cuda.get_device_properties(device)
+    capability = 10 * card.major + card.minor if torch.version.cuda else 0
+    return Gpu(capability, card.shared_memory_per_block_optin, card.multi_processor_count)
