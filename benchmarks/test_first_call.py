@@ -1,13 +1,12 @@
 """The first video of a new process with empty caches, compiling and tuning included.
 
-The processes run side by side, as torch.compile takes minutes. torch.compile's cache is left in the usual
-place (TORCHINDUCTOR_CACHE_DIR), where the other benchmarks find it; it must be empty beforehand.
+The processes run side by side, as torch.compile takes minutes. Its cache stays in TORCHINDUCTOR_CACHE_DIR,
+which must be empty beforehand; the other benchmarks then find it there.
 """
 
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,9 +16,8 @@ from benchmarks import models, timing
 from benchmarks.rivals import RIVALS, pixels, video
 
 pytestmark = pytest.mark.gpu
-CASES = [
-    (name, rival) for rival in RIVALS if rival == "ours" or "compile" in rival for name in models.FAMILIES
-]
+SLOWEST_LAST = ["ours", "reference, torch.compile reduce-overhead", "reference, torch.compile max-autotune"]
+CASES = [(name, rival) for rival in SLOWEST_LAST for name in models.FAMILIES]
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +26,7 @@ def processes(request, tmp_path_factory):
     chosen = [item.callspec.params["case"] for item in request.session.items if item.path == Path(__file__)]
     started = {}
     for name, rival in chosen:
-        empty = tempfile.mkdtemp(dir=tmp_path_factory.getbasetemp())
+        empty = str(tmp_path_factory.mktemp("cache"))
         caches = {"FREQPRIOR_CACHE_DIR": empty, "TRITON_CACHE_DIR": empty} if rival == "ours" else {}
         command = [sys.executable, "-m", "benchmarks.test_first_call", name, rival]
         started[name, rival] = subprocess.Popen(
@@ -49,8 +47,8 @@ def test_first_call(processes, record, case):
 
 
 if __name__ == "__main__":
-    family = models.FAMILIES[sys.argv[1]]
-    with RIVALS[sys.argv[2]](models.load(family.name, None, timing.DEVICE, timing.DTYPE)[0]) as generate:
-        frames, seconds = timing.stopwatch(lambda: video(generate, **family.settings))
+    pipe, settings = models.load(sys.argv[1], None, timing.DEVICE, timing.DTYPE)
+    with RIVALS[sys.argv[2]](pipe) as generate:
+        frames, seconds = timing.stopwatch(lambda: video(generate, **settings))
     assert pixels(frames).std() > 1
     print(round(seconds, 1))

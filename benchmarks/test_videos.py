@@ -14,8 +14,7 @@ from freqprior_fast.denoisers.vae import FusedDecoder
 SHORT = {"num_inference_steps": 4}
 TOLERANCE = 0.05 if timing.ON_GPU else 0.005  # two runs in half precision; rounding to bytes
 # Two cores cannot make a full-size video in minutes.
-SMALL = {} if timing.ON_GPU else {"height": 64, "width": 64, "num_frames": 8, "num_inference_steps": 4}
-ROUNDS = {"reference": 3, "ours": 3, "reference, torch.compile max-autotune": 3} if timing.ON_GPU else {}
+SMALL = {} if timing.ON_GPU else {"height": 64, "width": 64, "num_frames": 8, "num_inference_steps": 10}
 
 whole_references = {}
 
@@ -59,6 +58,8 @@ def test_video(benchmark, pipelines, short_video, name, rival):
     want = oracle and short_video(family, oracle)
     extra, made = {"packed_gb": packed_gb(pipe, family)} if rival == "ours" else {}, []
 
+    rounds = 3 if timing.ON_GPU and (rival in ("reference", "ours") or "compile" in rival) else 2
+
     timing.start_memory()
     with RIVALS[rival](pipe) as generate:
         # A short video checks the result and warms up. torch.compile records the decoder on its second call.
@@ -66,10 +67,8 @@ def test_video(benchmark, pipelines, short_video, name, rival):
             got = pixels(video(generate, **settings | SHORT))
         assert got.std() > 1
         assert oracle is None or distance(got, want) < TOLERANCE
-        case = f"video {name}" + ("" if timing.ON_GPU else " at 8×64², 4 steps")
-        timing.measure(
-            benchmark, case, rival, lambda: made.append(video(generate, **settings)), ROUNDS.get(rival, 2)
-        )
+        case = f"video {name}" + ("" if timing.ON_GPU else " at 8×64², 10 steps")
+        timing.measure(benchmark, case, rival, lambda: made.append(video(generate, **settings)), rounds)
         if rival.startswith("ours"):
             report = fp.report(pipe)
             extra |= {

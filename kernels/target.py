@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -22,6 +23,6 @@ class Gpu:
 def gpu(device: torch.device) -> Gpu:
     if device.type != "cuda":  # few multiprocessors, so that small inputs loop over tiles
         return Gpu(90, 227 << 10, 2, interpreted=True)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     capability = 10 * card.major + card.minor if torch.version.cuda else 0
     return Gpu(capability, card.shared_memory_per_block_optin, card.multi_processor_count)

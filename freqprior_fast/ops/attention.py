@@ -74,9 +74,9 @@ def _tiles(q: Tensor, keys: int) -> list["Tile"]:
     if keys <= 16 and dim <= (160 if half else 128):
         return [Tile(16, 1 if half else 4)]
     if keys <= 32 and dim <= (160 if half else 64):
-        return [Tile(32, 4 if dim > 64 else 2)]
+        return [Tile(32, 2 if half and dim <= 64 else 4)]
     if keys <= 128 and dim <= 80 and half:
-        return [Tile(64, 4, repeats) for repeats in ((1, 8) if q.shape[2] >= 512 else (1,))]
+        return [Tile(64, 4, repeats) for repeats in ((1, 8) if q.shape[2] >= 512 and dim <= 64 else (1,))]
     return []
 
 

@@ -1,4 +1,4 @@
-"""Offsets past 2³¹ and more than 65,535 batch-heads. The last video must equal that video run alone."""
+"""Offsets past 2³¹ and more than 65,535 batch-heads."""
 
 import pytest
 import torch
@@ -7,13 +7,13 @@ from freqprior_fast.accuracy import distance
 from freqprior_fast.ops import tuning
 from freqprior_fast.ops.frame_attention import by_head
 from freqprior_fast.ops.table import KERNELS, TORCH
+from tests.support import DEVICE
 
-pytestmark = pytest.mark.gpu
 VIDEOS = 104  # of 16 × 64 × 64 × 320: 2.18e9 elements
 
 
 def draw(*size, std=1.0):
-    return torch.empty(size, device="cuda", dtype=torch.float16).normal_(std=std)
+    return torch.empty(size, device=DEVICE, dtype=torch.float16).normal_(std=std)
 
 
 CASES = {
@@ -31,6 +31,7 @@ CASES = {
 }
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_the_far_end_of_a_huge_batch(monkeypatch, case):
     if torch.cuda.mem_get_info()[0] < 20e9:
@@ -41,3 +42,19 @@ def test_the_far_end_of_a_huge_batch(monkeypatch, case):
     assert distance(got, want) < 2e-3
     del x, got
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("op", ["layer_norm", "linear", "attention"])
+def test_a_few_rows_that_lie_far_apart(monkeypatch, op):
+    """The interpreter can afford this one: of 4 GB, only three rows are ever touched."""
+    monkeypatch.setattr(tuning, "run_fastest", lambda problem, like, candidates: [*candidates.values()][-1]())
+    rows = torch.empty(2**31 + 64, device=DEVICE, dtype=torch.float16).as_strided((3, 32), (2**30, 1))
+    rows.copy_(draw(3, 32))
+    weights = draw(32, 32)
+    arguments = {
+        "layer_norm": (rows[None, :, None, None], weights[0], weights[:3], 1e-5),
+        "linear": (rows, weights, weights[0]),
+        "attention": (rows.unflatten(1, (2, 16))[None, None],) * 3,
+    }[op]
+    want = getattr(TORCH, op)(*(each.contiguous() if torch.is_tensor(each) else each for each in arguments))
+    assert distance(getattr(KERNELS, op)(*arguments), want) < 2e-3
