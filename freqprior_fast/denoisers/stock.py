@@ -2,17 +2,19 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from freqprior_fast.arguments import leaves
+from freqprior_fast.arguments import leaves, tensors
 from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.protocol import Arguments
 
 KNOWN_PACKAGES = ("torch.nn.modules.", "diffusers.", "peft.")
 """Their layers do the same on every call, given the same attributes, so a replay can stand in for them."""
+_KNOWN_DECORATORS = ("torch.utils._contextlib", "torch._jit_internal")
 
 _PLAIN = frozenset({bool, int, str, type(None), torch.dtype, torch.device})
 _MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers"}
@@ -65,6 +67,7 @@ def fingerprint(network: nn.Module, arguments: Arguments) -> Hashable:
         raise UnsupportedError("a global forward hook is registered")
     devices: set[torch.device] = set()
     key: list[Hashable] = []
+    rescaled = (arguments.get("cross_attention_kwargs") or {}).get("scale", 1) != 1
     for path, leaf in leaves(arguments):
         if isinstance(leaf, Tensor):
             devices.add(leaf.device)
@@ -73,7 +76,7 @@ def fingerprint(network: nn.Module, arguments: Arguments) -> Hashable:
         else:
             raise UnsupportedError(f"the argument {'.'.join(map(str, path))} is a {type(leaf).__name__}")
     for name, module in network.named_modules():
-        if reason := _why_not_replayable(module):
+        if reason := _why_not_replayable(module, rescaled):
             raise UnsupportedError(f"{name or 'the model'} {reason}")
         state = [(n, _freeze(v, devices)) for n, v in vars(module).items() if n not in _MODULE_PLUMBING]
         key.append((name, id(module), type(module).forward, *state))
@@ -92,20 +95,35 @@ def has_hooks(module: nn.Module) -> bool:
     return replaced and getattr(attributes["forward"], "__func__", None) is not type(module).forward
 
 
-def _known(code: Any) -> bool:
-    return (getattr(code, "__module__", None) or "").startswith(KNOWN_PACKAGES)
+@lru_cache(256)
+def is_library_code(function: Any) -> bool:
+    """Whether `function` and all that it wraps were written in `KNOWN_PACKAGES`.
+
+    `functools.wraps` gives a patch the `__module__` of what it replaces, but not its globals.
+    """
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    inner = getattr(function, "__wrapped__", None)
+    return home.startswith(KNOWN_PACKAGES + _KNOWN_DECORATORS) and (inner is None or is_library_code(inner))
 
 
-def _why_not_replayable(module: nn.Module) -> str | None:
+def _known(kind: type, method: str) -> bool:
+    return kind.__module__.startswith(KNOWN_PACKAGES) and is_library_code(getattr(kind, method))
+
+
+def _why_not_replayable(module: nn.Module, rescaled: bool) -> str | None:
     kind, attributes = type(module), vars(module)
     if "_orig_mod" in module._modules or attributes.get("_compiled_call_impl") is not None:
         return "is under torch.compile"
-    if not (_known(kind) and _known(kind.forward)):
-        return f"is a {kind.__name__}, whose code may hold Python state"
+    if not _known(kind, "forward"):
+        return f"is a {kind.__name__}, whose code is new or patched and may hold Python state"
     if has_hooks(module):
         return "has a hook (offloading, layerwise casting and caching add them)"
-    if "processor" in attributes and not _known(type(attributes["processor"])):
-        return f"has a {type(attributes['processor']).__name__}, whose code may hold Python state"
+    processor = attributes.get("processor", module._modules.get("processor"))
+    if processor is not None and not _known(type(processor), "__call__"):
+        return f"has a {type(processor).__name__}, whose code is new or patched and may hold Python state"
+    if rescaled and tensors(attributes.get("scaling")):
+        # PEFT multiplies the tensor in place and divides it into a new one, so replays would compound it.
+        return "rewrites its LoRA scale at each step (enable_lora_hotswap, with a per-call scale)"
     if module.training and isinstance(module, nn.Dropout) and module.p > 0:
         return "draws random numbers, as dropout does until .eval()"
     if kind.__name__ == "FreeNoiseTransformerBlock":

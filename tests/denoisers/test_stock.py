@@ -1,6 +1,9 @@
+import functools
+
 import pytest
 import torch
-from diffusers.models.attention_processor import AttnProcessor
+from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
+from diffusers.models.resnet import ResnetBlock2D
 
 from freqprior_fast.denoisers.stock import fingerprint
 from freqprior_fast.errors import UnsupportedError
@@ -53,3 +56,11 @@ def test_what_needs_python_at_each_step_cannot_be_captured(change, arguments, re
     change(unet)
     with pytest.raises(UnsupportedError, match=reason):
         fingerprint(unet, arguments)
+
+
+@pytest.mark.parametrize(("kind", "method"), [(AttnProcessor2_0, "__call__"), (ResnetBlock2D, "forward")])
+def test_a_patched_class_cannot_be_captured(monkeypatch, kind, method):
+    original = getattr(kind, method)
+    monkeypatch.setattr(kind, method, functools.wraps(original)(lambda *a, **k: original(*a, **k) / 2))
+    with pytest.raises(UnsupportedError, match=f"{kind.__name__}, whose code is new or patched"):
+        fingerprint(motion_unet(), {})
