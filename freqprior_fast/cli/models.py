@@ -79,9 +79,8 @@ PRESETS = {
 def _fetching(location: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", module="huggingface_hub.utils._validators"
-            )  # of diffusers' calls
+            # It warns of the arguments that diffusers passes.
+            warnings.filterwarnings("ignore", module="huggingface_hub.utils._validators")
             yield
     # The hub's client, safetensors and torch each have their own errors for a missing or broken file.
     except Exception as error:

@@ -37,9 +37,7 @@ class Renderer:
         if prior is not self._enabled:
             fp.enable(self._pipe, **vars(prior))
             self._enabled = prior
-        generator = torch.Generator().manual_seed(
-            seed
-        )  # on the CPU, so that every device gets the same noise
+        generator = torch.Generator().manual_seed(seed)  # on the CPU, so every device gets the same noise
         try:
             video = self._pipe(prompt, generator=generator, output_type="pt", **self._sampling).frames[0]
         except torch.OutOfMemoryError as error:

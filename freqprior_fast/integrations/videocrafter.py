@@ -17,11 +17,9 @@ from freqprior_fast.config import Options, check_count, check_number
 from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.prior.noise import Generators, randn
 from freqprior_fast.prior.refinement import check_latents
-from freqprior_fast.sampling.engine import one_call_on
 from freqprior_fast.sampling.runner import Request
 from freqprior_fast.sampling.schedule import FAINTEST_SIGNAL, SearchPass, count_calls
-from freqprior_fast.sampling.search import CallableModel, check_size, find_noise, searches
-from freqprior_fast.sampling.session import Models, Session
+from freqprior_fast.sampling.search import callable_session, check_size, find_noise, searches
 from freqprior_fast.sampling.table import StepTable, ddim_table, long_steps
 from freqprior_fast.sampling.trace import nvtx_range
 
@@ -84,19 +82,13 @@ def _run(
             request, table, lambda *_: randn(latents.shape, generator, latents.device, torch.float32)
         )
 
-    with one_call_on(epsilon.device):
-        models = Models(CallableModel(denoise, capture), family="videocrafter")
-        session = Session(settings, epsilon.device, epsilon.dtype, lambda: models)
-        try:
-            table = plan.table if plan else None
-            z_T = find_noise(session, epsilon, plan, lambda z: run_steps(z, table), generator)
-            if not generate:
-                return z_T
-            with nvtx_range("generate"):
-                return run_steps(z_T, schedule.table(schedule.boundaries))
-        finally:
-            session.distrust()
-            session.engine.release()
+    with callable_session(denoise, settings, epsilon) as session:
+        table = plan.table if plan else None
+        z_T = find_noise(session, epsilon, plan, lambda z: run_steps(z, table), generator)
+        if not generate:
+            return z_T
+        with nvtx_range("generate"):
+            return run_steps(z_T, schedule.table(schedule.boundaries))
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from torch import Tensor
 from freqprior_fast.accuracy import distance
 from freqprior_fast.config import Backend, LowPass, check_low_pass
 from freqprior_fast.errors import UnsupportedError
+from freqprior_fast.memory import out_of_memory
 from freqprior_fast.ops.backend import FASTEST_FIRST, BackendName, choose_backend, passed_over, refusal
 from freqprior_fast.ops.refine import Refiner, TorchRefiner, TritonRefiner
 from freqprior_fast.ops.refine_cuda import CudaRefiner
@@ -86,9 +87,9 @@ def _build(
             refiner = REFINERS[name](*problem)
             _prove(refiner, plain, shape, dtype, device)
             return Plan(refiner, name, reasons, draw_shape)
-        except torch.OutOfMemoryError:
-            raise  # it says nothing of the backend, so it must not be remembered
         except Exception as error:
+            if out_of_memory(error):
+                raise  # it says nothing of the backend, so it must not be remembered
             if backend != "auto":
                 raise refusal(name, str(error)) from error
             reasons += (passed_over(name, f"the refinement failed its first check ({error})"),)

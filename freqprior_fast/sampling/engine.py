@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from freqprior_fast.prior import plans
 from freqprior_fast.sampling.runner import Runner
 
 CACHED_SHAPES = 4
@@ -64,16 +65,9 @@ class Engine:
                 torch.cuda.empty_cache()  # a graph's pool goes back to the driver only here
 
 
-def out_of_memory(error: BaseException) -> bool:
-    """Only torch's allocator raises `OutOfMemoryError`; the driver, cuBLAS and cuFFT say it in words."""
-    worded = isinstance(error, RuntimeError) and any(
-        s in str(error) for s in ("out of memory", "ALLOC_FAILED")
-    )
-    return worded or isinstance(error, torch.OutOfMemoryError)
-
-
 def release_all(device: torch.device) -> None:
-    """Drop every pipeline's caches on `device`."""
+    """Drop every pipeline's caches on `device`, and the refinement's tables."""
+    plans.clear()
     with _registry:
         engines = list(_engines)
     for engine in engines:
@@ -82,13 +76,26 @@ def release_all(device: torch.device) -> None:
 
 
 @contextmanager
-def one_call_with(parts: Iterable[Any]) -> Iterator[None]:
-    """Wait for any other call that uses one of `parts`: schedulers, LoRA scales and PAG hold state."""
+def one_call_with(parts: Iterable[Any], device: torch.device | None = None) -> Iterator[None]:
+    """Wait for any other call that uses one of `parts`, or `device` if it is a GPU.
+
+    Schedulers, LoRA scales and PAG hold state. A thread that waits holds nothing, so the call that it waits
+    for can still enter its pipeline from a callback.
+    """
     with _registry:
-        locks = {_part_locks.setdefault(part, threading.RLock()) for part in parts}
-    with ExitStack() as stack:
-        for lock in sorted(locks, key=id):
-            stack.enter_context(lock)
+        locks = [_part_locks.setdefault(part, threading.RLock()) for part in parts]
+        if device is not None and device.type == "cuda":
+            locks.append(_gpu_locks.setdefault(device, threading.RLock()))
+    with ExitStack() as held:
+        pending = list(locks)
+        while pending:
+            lock = pending.pop()
+            if lock.acquire(blocking=False):
+                held.callback(lock.release)
+            else:
+                held.close()
+                held.enter_context(lock)
+                pending = list(locks)
         yield
 
 
@@ -98,7 +105,7 @@ def one_call_on(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    with _gpu_locks.setdefault(device, threading.RLock()), torch.cuda.device(device):
+    with one_call_with((), device), torch.cuda.device(device):
         try:
             yield
         finally:

@@ -1,5 +1,7 @@
 """Prove, then use: a fast path is compared once with the plain one, and the verdict is remembered."""
 
+import sys
+import threading
 import warnings
 from collections.abc import Callable, Hashable
 
@@ -7,14 +9,24 @@ import torch
 from torch import Tensor
 
 from freqprior_fast.accuracy import distance
+from freqprior_fast.memory import out_of_memory
 from freqprior_fast.ops.ddim_step import ddim_step
-from freqprior_fast.sampling.engine import out_of_memory
 
 NETWORK_TOLERANCE = {torch.float16: 3e-2, torch.bfloat16: 2e-1, torch.float32: 1e-2, torch.float64: 1e-8}
 """Between two runs of a whole network. Both round; in float32, cuDNN uses TF32 unless told otherwise."""
 
 verdicts: dict[Hashable, str | None] = {}
 """For each case tried in this process: why it failed, or None."""
+
+_stance = threading.Lock()  # torch keeps one for the process, so two threads must not restore each other's
+
+
+def without_compiling(oracle: Callable[[], Tensor]) -> Tensor:
+    """`oracle()`, eagerly. Compiling a user's network for one comparison would take minutes a shape."""
+    if "torch._dynamo" not in sys.modules:
+        return oracle()
+    with _stance, torch.compiler.set_stance("force_eager"):
+        return oracle()
 
 
 def disprove(

@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -81,8 +82,7 @@ def find_noise(
                 draws = draws[..., frames, :, :]
             refined = session.with_room(partial(refine, z_t, epsilon, plan.signal, plan.noise_weight, draws))
             noise = refined.latents.to(epsilon.dtype)
-        session.backend = refined.backend
-        session.fallbacks.update(dict.fromkeys(refined.reasons))
+        session.used_backend(refined.backend, refined.reasons)
     return noise
 
 
@@ -112,6 +112,27 @@ class CallableModel:
         return self.denoise(latents.clone(), time)
 
 
+@contextmanager
+def callable_session(denoise: Denoise, options: Options, like: Tensor) -> Iterator[Session]:
+    """A session on `denoise`, for latents with the device and dtype of `like`. Nothing outlives it."""
+    models = Models(CallableModel(denoise, capture=options.cuda_graph is True))
+    with one_call_on(like.device):
+        session = Session(options, like.device, like.dtype, lambda: models)
+        try:
+            yield session
+        finally:
+            session.distrust()
+            session.engine.release()
+
+
+def _checked(denoise: Denoise, latents: Tensor, timestep: Tensor) -> Tensor:
+    output = denoise(latents, timestep)
+    if isinstance(output, Tensor) and output.ndim == 5 and len(output) == len(latents):
+        return output
+    found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+    raise ValueError(f"denoise returned {found}; return the guided output, of shape {tuple(latents.shape)}")
+
+
 @torch.no_grad()
 def search(
     denoise: Denoise,
@@ -129,6 +150,8 @@ def search(
     and returns the guided output. The diffusers `scheduler` is left as it was. `options` are `enable`'s.
     """
     settings = Options(**options)
+    if not callable(denoise):
+        raise ValueError(f"denoise is a {type(denoise).__name__}; pass a function of (latents, timestep)")
     check_latents("noise", noise)
     check_size(noise.shape, settings)
     check_count("num_inference_steps", num_inference_steps, 1)
@@ -158,11 +181,5 @@ def search(
                 latents = scheduler.step(output, timestep, latents, **extra, return_dict=False)[0]
         return latents
 
-    with one_call_on(noise.device):
-        model = CallableModel(denoise, capture=settings.cuda_graph is True)
-        session = Session(settings, noise.device, noise.dtype, lambda: Models(model))
-        try:
-            return find_noise(session, noise, plan, run_pass, generator)
-        finally:
-            session.distrust()
-            session.engine.release()
+    with callable_session(partial(_checked, denoise), settings, noise) as session:
+        return find_noise(session, noise, plan, run_pass, generator)

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from freqprior_fast.config import Options
 from freqprior_fast.errors import UnsupportedError
+from freqprior_fast.memory import out_of_memory
 from freqprior_fast.ops.backend import choose_backend
 from freqprior_fast.protocol import Model
 from freqprior_fast.sampling import graphs, proofs
-from freqprior_fast.sampling.engine import Engine, out_of_memory, release_all
+from freqprior_fast.sampling.engine import Engine, release_all
 from freqprior_fast.sampling.runner import Draw, Graph, Request, Runner, lasting
 from freqprior_fast.sampling.table import StepTable
 from freqprior_fast.sampling.trace import Clock, Pace, Report
@@ -62,9 +63,8 @@ class Session:
         self.clock = Clock(device)
         self._read_models, self._models = models, models()
         choice = choose_backend(options.backend, device, dtype)
-        self.backend: str = choice.name
         self.kernels = choice.name != "torch"
-        self.fallbacks = dict.fromkeys(choice.reasons)  # an ordered set
+        self.fallbacks: dict[str, None] = {}  # an ordered set
         self._recorder = graphs.RECORDERS.get(device.type)
         self._steps: list[tuple[str, bool]] = []  # each denoiser call's model, and whether it was replayed
         self._captures = 0
@@ -72,10 +72,28 @@ class Session:
         self._runner: Runner | None = None
         self._layout: Hashable = None
         self._loaded: list[Tensor] = []
-        if options.cuda_graph and self._recorder is None:
-            self.pass_over("cuda_graph", f"the model is on {device}, not on a CUDA device")
+        self.used_backend(choice.name, choice.reasons)
+        if device.type != "cuda":
+            self._note_no_gpu()
         if options.denoiser == "fused" and isinstance(self._models.fused, str):
             self.pass_over("denoiser", self._models.fused)
+
+    def _note_no_gpu(self) -> None:
+        """One line for all the paths that this one cause rules out."""
+        reason = f"the model is on {self.device}, not on a CUDA device"
+        missed = ["the cuda and triton backends"] if self.options.backend == "auto" else []
+        if self._recorder is None and self.options.cuda_graph is True:
+            self.pass_over("cuda_graph", reason)
+        if self._recorder is None and self.options.cuda_graph:
+            missed.append(_FASTER["cuda_graph"])
+        if missed:
+            self.fallbacks[f"{', and '.join(missed)}: {reason}"] = None
+
+    def used_backend(self, name: str, reasons: tuple[str, ...]) -> None:
+        """Record the backend, and why each faster one was passed over on a GPU."""
+        self.backend = name
+        if self.device.type == "cuda":
+            self.fallbacks.update(dict.fromkeys(reasons))
 
     @property
     def ran_fused(self) -> bool:
@@ -95,6 +113,11 @@ class Session:
     def distrust(self) -> None:
         """Foreign code has run: reread the weights and the arguments before the next denoiser call."""
         self._runner = None
+
+    @torch.no_grad()
+    def prepare(self, request: Request) -> None:
+        """Reread the model now. It does not wait for the device, so it hides behind a running step."""
+        self.with_room(partial(self._ready, request))
 
     @torch.no_grad()
     def predict(self, request: Request, index: int) -> Tensor:
@@ -217,7 +240,7 @@ class Session:
         runner = cache(partial(self._kept_runner, model, key, request, self._wants_graph()))
 
         def oracle() -> Tensor:
-            return self._passing_runner(request).predict(request, 0)
+            return proofs.without_compiling(partial(self._passing_runner(request).predict, request, 0))
 
         holds = self.holds("denoiser", request.layout(), oracle, lambda: runner().warm_up(request, 0))
         return runner() if holds else None

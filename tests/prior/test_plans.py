@@ -49,10 +49,11 @@ def test_a_failed_proof_warns_once_and_falls_back(refiners, broken, cause):
         fp.refine(z_noise, backend="cuda")
 
 
-def test_running_out_of_memory_is_not_held_against_a_backend(refiners):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("cuFFT: CUFFT_ALLOC_FAILED")])
+def test_running_out_of_memory_is_not_held_against_a_backend(refiners, error):
     z_noise, _ = inputs(SHAPE)
-    refiners["cuda"] = mock.Mock(side_effect=torch.OutOfMemoryError)
-    with pytest.raises(torch.OutOfMemoryError):
+    refiners["cuda"] = mock.Mock(side_effect=error)
+    with pytest.raises(type(error)):
         fp.refine(z_noise)
     refiners["cuda"] = TorchRefiner
     assert plans.plan_for("freqprior", z_noise, fp.LowPass(), "auto").backend == "cuda"

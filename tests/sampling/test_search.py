@@ -120,6 +120,7 @@ def test_the_prior_has_the_dtype_of_the_noise(dtype):
         ({"noise": torch.zeros(4, 8, 8)}, ValueError, r"shape \(4, 8, 8\)"),
         ({"noise": torch.zeros(1).expand(4096, 4, 16, 64, 64)}, ValueError, "the limit is 134,217,728"),
         ({"num_inference_steps": 0}, ValueError, "num_inference_steps is 0"),
+        ({"denoise": "unet"}, ValueError, "denoise is a str"),
         ({"eta": -1}, ValueError, "eta is -1"),
         ({"scheduler": "ddim"}, ValueError, "scheduler is a str"),
         ({"low_pass": torch.ones(2, 2, 2)}, ValueError, r"\(2, 2, 2\)"),
@@ -130,9 +131,11 @@ def test_the_prior_has_the_dtype_of_the_noise(dtype):
 def test_bad_input_is_refused_before_the_model_runs(changes, error, message):
     arguments = {"noise": noise(*SHAPE), "scheduler": scheduler(), "num_inference_steps": 6} | changes
     with pytest.raises(error, match=message):
-        fp.search(lambda *_: pytest.fail("the model ran"), **arguments)
+        fp.search(**{"denoise": lambda *_: pytest.fail("the model ran")} | arguments)
 
 
-def test_an_output_that_was_not_guided_is_refused():
+def test_an_output_that_is_not_one_guided_tensor_is_refused():
+    with pytest.raises(ValueError, match="denoise returned a tuple"):
+        searched(scheduler(), 6, lambda latents, _: (latents,))
     with pytest.raises(ValueError, match=r"returned shape \(4, 3, 5, 6, 7\)"):
         searched(scheduler(), 6, lambda latents, _: torch.cat([latents] * 2))

@@ -72,6 +72,13 @@ def test_a_wrong_decoder(monkeypatch):
         assert_close(run(fp.enable(pipe), output_type="pt"), want)
 
 
+def test_the_decoder_is_proved_on_the_very_batch_that_it_serves(monkeypatch):
+    pipe, batches, decode = fp.enable(animatediff(), iterations=0), [], FusedDecoder.__call__
+    monkeypatch.setattr(FusedDecoder, "__call__", lambda self, z: batches.append(len(z)) or decode(self, z))
+    run(pipe, output_type="pt", decode_chunk_size=3)
+    assert batches == [3, 1] and sum(case[0] == "decoder" for case in proofs.verdicts) == 2
+
+
 def test_a_wrong_step_kernel(monkeypatch):
     monkeypatch.setattr("freqprior_fast.kernels.ddim_step.ddim_step", lambda *args: None)
     with pytest.raises(fp.UnsupportedError, match="backend='triton' cannot run: its first result"):

@@ -15,7 +15,8 @@ from freqprior_fast.denoisers.fused import FusedModel
 from freqprior_fast.denoisers.stock import StockModel, has_hooks
 from freqprior_fast.integrations.diffusers.families import check_pipeline, family_of, stock_class, uncompiled
 from freqprior_fast.integrations.diffusers.takeover import Found, take_over
-from freqprior_fast.sampling.engine import Engine, one_call_on, one_call_with, out_of_memory, release_all
+from freqprior_fast.memory import out_of_memory
+from freqprior_fast.sampling.engine import Engine, one_call_on, one_call_with, release_all
 from freqprior_fast.sampling.session import Models, Session
 from freqprior_fast.sampling.trace import Report
 
@@ -44,7 +45,14 @@ def enable(pipe: Pipeline, **options: Any) -> Pipeline:
     settings = Options(**options)
     check_pipeline(pipe, settings)
     with one_call_with([pipe]):
-        _install(pipe, settings)
+        if pipe not in _states:
+            _states[pipe] = _State(type(pipe), settings)
+            pipe.__class__ = _enabled_class(_states[pipe].original)
+        state = _states[pipe]
+        paths = {(o.denoiser, o.backend, o.cuda_graph) for o in (state.options, settings)}
+        state.options = settings
+    if len(paths) > 1:
+        state.engine.release()
     return pipe
 
 
@@ -53,7 +61,8 @@ def disable(pipe: Pipeline) -> Pipeline:
     with one_call_with([pipe]):
         if (state := _states.pop(pipe, None)) is not None:
             pipe.__class__ = state.original
-            state.engine.release()
+    if state is not None:
+        state.engine.release()
     return pipe
 
 
@@ -87,17 +96,6 @@ def report(pipe: Any) -> Report:
     return last
 
 
-def _install(pipe: Any, options: Options) -> None:
-    if pipe not in _states:
-        _states[pipe] = _State(type(pipe), options)
-        pipe.__class__ = _enabled_class(pipe.__class__)
-    state = _states[pipe]
-    paths = [(o.denoiser, o.backend, o.cuda_graph) for o in (state.options, options)]
-    if paths[0] != paths[1]:
-        state.engine.release()
-    state.options = options
-
-
 def _restore(original: type, options: Options) -> Any:
     """An empty enabled pipeline, for `copy` and `pickle` to fill."""
     pipe: Any = object.__new__(original)
@@ -112,24 +110,24 @@ def _enabled_class(original: Any) -> type:
 
     @wraps(original.__call__)
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with one_call_with([self]):
-            if (state := _states.get(self)) is None:  # another thread has just disabled it
-                return original.__call__(self, *args, **kwargs)
-            with _session(self, state) as session:
-                return take_over(self, original, session, args, kwargs, prior_only=False)
+        if (state := _states.get(self)) is None:  # disabled since this method was looked up
+            return original.__call__(self, *args, **kwargs)
+        with _session(self, state) as session:
+            return take_over(self, original, session, args, kwargs, prior_only=False)
 
     @wraps(original.to)
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return original.to(self, *args, **kwargs)
         finally:
-            _release_if_moved(self, _states[self])
+            if state := _states.get(self):
+                _release_if_moved(self, state)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         replaced = name in ("unet", "transformer", "vae") and getattr(self, name, None) is not value
         original.__setattr__(self, name, value)
-        if replaced:
-            _states[self].engine.release()
+        if replaced and (state := _states.get(self)):
+            state.engine.release()
 
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         return _restore, (original, _states[self].options), vars(self)
@@ -182,19 +180,19 @@ def _session(pipe: Any, state: _State) -> Iterator[Session]:
         for name, part in list(vars(pipe).items())
         if isinstance(part, nn.Module) or (part is not None and name.startswith(("scheduler", "tokenizer")))
     ]
-    with one_call_with([pipe]), one_call_with(shared):
+    with one_call_with([pipe, *shared]):
         device, dtype = _device_and_dtype(pipe)
-        with one_call_on(device):
-            _release_if_moved(pipe, state)
-            session = Session(state.options, device, dtype, partial(_models, pipe), state.engine)
-            try:
-                yield session
-            except BaseException as error:
-                if out_of_memory(error):  # in a callback, say, which cannot be run again
-                    release_all(device)
-                with suppress(Exception):  # a failure here must not hide the first
-                    pipe.maybe_free_model_hooks()
-                raise
-            finally:
-                session.distrust()  # a traceback that holds the session must not hold its buffers
-            state.report = session.report()
+    with one_call_with([pipe, *shared], device), one_call_on(device):
+        _release_if_moved(pipe, state)
+        session = Session(state.options, device, dtype, partial(_models, pipe), state.engine)
+        try:
+            yield session
+        except BaseException as error:
+            if out_of_memory(error):  # in a callback, say, which cannot be run again
+                release_all(device)
+            with suppress(Exception):  # a failure here must not hide the first
+                pipe.maybe_free_model_hooks()
+            raise
+        finally:
+            session.distrust()  # a traceback that holds the session must not hold its buffers
+        state.report = session.report()

@@ -2,12 +2,14 @@
 
 import copy
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from torch import nn
 
-from freqprior_fast.config import Options
+from freqprior_fast.config import Options, check_count, check_number
 from freqprior_fast.errors import UnsupportedError
+from freqprior_fast.prior.refinement import check_latents
 from freqprior_fast.sampling.schedule import check_signal, count_calls
 from freqprior_fast.sampling.search import check_size, searches
 
@@ -88,17 +90,18 @@ def check_call(pipe: Any, arguments: dict[str, Any], options: Options) -> None:
     batch *= arguments.get("num_images_per_prompt") or 1
     size = [arguments[name] and arguments[name] // pipe.vae_scale_factor for name in ("height", "width")]
     shape = (batch, config.in_channels, arguments[family.frames], *(n or config.sample_size for n in size))
-    if arguments["latents"] is not None and not getattr(pipe, "free_noise_enabled", False):
-        shape = tuple(arguments["latents"].shape)
-    if len(shape) == 5 and all(isinstance(n, int) and n > 0 for n in shape):  # else the pipeline will object
+    if arguments["latents"] is not None:
+        check_latents("latents", arguments["latents"])
+        if not getattr(pipe, "free_noise_enabled", False):
+            shape = tuple(arguments["latents"].shape)
+    if all(isinstance(n, Integral) and int(n) > 0 for n in shape):  # else the pipeline will object
         check_shape(pipe, shape, options)
 
     if searches(options):
-        scheduler = copy.deepcopy(pipe.scheduler)
-        custom = {
-            name: arguments[name] for name in ("timesteps", "sigmas") if arguments.get(name) is not None
-        }
-        if not custom:
+        check_number("eta", arguments["eta"], 0)
+        if arguments.get("timesteps") is None and arguments.get("sigmas") is None:
+            check_count("num_inference_steps", arguments["num_inference_steps"], 1)
+            scheduler = copy.deepcopy(pipe.scheduler)
             scheduler.set_timesteps(arguments["num_inference_steps"])
             count_calls(scheduler, scheduler.timesteps.tolist(), options)
 

@@ -1,7 +1,7 @@
 """From latents to frames: the fused VAE decoder, and conversion to bytes on the device."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import MethodType
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from freqprior_fast.denoisers.vae import FusedDecoder
 from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.integrations.diffusers.overlay import overlay
+from freqprior_fast.sampling.proofs import without_compiling
 from freqprior_fast.sampling.runner import lasting
 from freqprior_fast.sampling.session import Session
 
@@ -47,14 +48,17 @@ def _fused_decoder(vae: Any, session: Session) -> Callable[[Tensor], Tensor] | N
 
 
 def _decode(vae: Any, decoder: Callable[[Tensor], Tensor], session: Session, z: Tensor, **kwargs: Any) -> Any:
-    def fused(frames: Tensor) -> Tensor:
+    @cache
+    def fused() -> Tensor:
         with lasting():
-            return decoder(frames)
+            return decoder(z)
 
-    case = (str(dict(vae.config)), z.shape[1:], z.dtype, z.device)
-    if kwargs or not session.holds("decoder", case, lambda: vae.decode(z[:1]).sample, lambda: fused(z[:1])):
+    # The kernels are chosen by the size of the batch, so the proof takes its frame from the real result.
+    oracle = partial(without_compiling, lambda: vae.decode(z[-1:]).sample)
+    case = (str(dict(vae.config)), vae.use_slicing, z.shape, z.dtype, z.device)
+    if kwargs or not session.holds("decoder", case, oracle, lambda: fused()[-1:]):
         return vae.decode(z, **kwargs)
-    return DecoderOutput(sample=fused(z))
+    return DecoderOutput(sample=fused())
 
 
 def postprocess_video(processor: Any, video: Tensor, output_type: str = "np", **kwargs: Any) -> Any:

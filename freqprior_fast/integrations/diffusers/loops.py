@@ -15,6 +15,7 @@ from freqprior_fast.integrations.diffusers.call import Call, Stop, hidden_bar
 from freqprior_fast.integrations.diffusers.network import StandIn, table_step, unsynchronised_step
 from freqprior_fast.integrations.diffusers.overlay import Getters, constants, overlay, unwrap
 from freqprior_fast.integrations.diffusers.scout import Scouted
+from freqprior_fast.sampling.runner import lasting
 from freqprior_fast.sampling.schedule import SearchPass
 
 CALLBACKS = ("callback_on_step_end", "callback")
@@ -42,6 +43,7 @@ class Bar:
 def search_pass(call: Call, found: Scouted, latents: Tensor, plan: SearchPass, bar: Bar) -> Tensor:
     """z_t, by the pipeline's own loop: whatever conditions the video conditions the search."""
     pipe, taken = call.pipe, 0
+    check_interrupt(pipe)  # the run would clear it
     advance, replaced = unsynchronised_step(pipe), {}
     if plan.share and plan.table is not None:
         short, long_step = plan.table.timesteps, table_step(plan.table, latents)
@@ -159,7 +161,8 @@ def _getters(
 
     def scheduler() -> Any:
         signed = wraps(pipe.scheduler.step)(partial(step))  # loops read its signature
-        return overlay(pipe.scheduler, step=signed, **replaced)
+        set_timesteps = lasting()(pipe.scheduler.set_timesteps)  # so that edits to them show
+        return overlay(pipe.scheduler, step=signed, set_timesteps=set_timesteps, **replaced)
 
     return constants(
         **{name: partial(encode, name) for name, _ in encoded},

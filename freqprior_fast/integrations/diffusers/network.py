@@ -52,6 +52,7 @@ class StandIn:
         self._session, self._known = session, known
         self._pace = Pace(session.device)
         self._calls = 0
+        self._alike = False  # whether the last call's latents were exact repeats
 
     def __call__(self, network: Any, timesteps: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self._known:
@@ -60,21 +61,28 @@ class StandIn:
         index = position(timestep, timesteps)
         if index is None or timesteps.device != sample.device:
             timesteps, index = _one_timestep(timestep, sample.device), 0
-        copies = self._copies(sample)
         with nvtx_range(f"step {self._calls}"):
-            request = Request(sample[: len(sample) // copies], copies, arguments, timesteps)
+            request = self._request(sample, arguments, timesteps)
             output = self._session.predict(request, index)
         self._calls += 1
         self._pace.queued()
         self._pace.catch_up()  # so that the progress bar and Ctrl-C stay within a step of the device
         return UNet3DConditionOutput(sample=output) if kwargs.get("return_dict", True) else (output,)
 
-    def _copies(self, sample: Tensor) -> int:
+    def _request(self, sample: Tensor, arguments: dict[str, Any], timesteps: Tensor) -> Request:
+        whole = Request(sample, 1, arguments, timesteps)
         copies, rest = divmod(len(sample), self.batch)
         if rest or copies == 1:
-            return 1
+            return whole
         first, *others = sample.chunk(copies)
-        return copies if self._known or all(first.equal(other) for other in others) else 1
+        shared = Request(first, copies, arguments, timesteps)
+        if self._known:
+            return shared
+        # The comparison waits for the previous step, so the model is reread first, for the likely answer.
+        if self._calls:
+            self._session.prepare(shared if self._alike else whole)
+        self._alike = all(first.equal(other) for other in others)
+        return shared if self._alike else whole
 
 
 def _one_timestep(timestep: Any, device: torch.device) -> Tensor:
@@ -88,17 +96,23 @@ def _one_timestep(timestep: Any, device: torch.device) -> Tensor:
 
 
 def unsynchronised_step(pipe: Any) -> Callable[..., Any]:
-    """`pipe.scheduler.step`. DDIM and PNDM index host tables, so a device timestep would stall them."""
+    """`pipe.scheduler.step`. DDIM and PNDM index host tables, so a device timestep would stall them.
+
+    The host's copy of the timesteps is good until they are edited, which an inference tensor does not show.
+    """
     schedule: Tensor | None = None
+    edits = 0
     on_host: list[int] = []
 
     def step(model_output: Tensor, timestep: Any, *args: Any, **kwargs: Any) -> Any:
-        nonlocal schedule, on_host
+        nonlocal schedule, edits, on_host
         scheduler = pipe.scheduler
         index = position(timestep, scheduler.timesteps)
-        if index is not None and is_stock(scheduler, "DDIMScheduler", "PNDMScheduler"):
-            if schedule is not scheduler.timesteps:
-                schedule, on_host = scheduler.timesteps, scheduler.timesteps.tolist()
+        indexes_on_host = is_stock(scheduler, "DDIMScheduler", "PNDMScheduler")
+        if index is not None and indexes_on_host and not scheduler.timesteps.is_inference():
+            if schedule is not scheduler.timesteps or edits != schedule._version:
+                schedule = scheduler.timesteps
+                edits, on_host = schedule._version, schedule.tolist()
             timestep = on_host[index]
         return scheduler.step(model_output, timestep, *args, **kwargs)
 

@@ -7,7 +7,7 @@ from diffusers.callbacks import IPAdapterScaleCutoffCallback
 from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0, XFormersAttnProcessor
 
 import freqprior_fast as fp
-from freqprior_fast.sampling import graphs
+from freqprior_fast.sampling import graphs, proofs
 from tests.support import DEVICE, perturb
 from tests.support.adapters import load_ip_adapter, lora
 from tests.support.paths import (
@@ -72,6 +72,22 @@ def test_loras(path):
     captures = [report.captures for report in follow(changes, path)]
     if path["denoiser"] == "fused":
         assert not any(captures[1:])
+
+
+@pytest.mark.parametrize("denoiser", ["fused", "stock"])
+def test_loras_prepared_for_hotswapping_with_a_scale_on_the_call(denoiser):
+    def prepare_and_load(pipe):
+        pipe.enable_lora_hotswap(target_rank=4)  # PEFT now keeps each scale in a tensor
+        pipe.load_lora_weights(lora(pipe, 1), adapter_name="a")
+
+    changes = [
+        prepare_and_load,
+        lambda pipe: pipe.load_lora_weights(lora(pipe, 2), adapter_name="a", hotswap=True),
+        lambda pipe: {"cross_attention_kwargs": {"scale": 0.5}},
+    ]
+    reports = list(follow(changes, {"denoiser": denoiser, "backend": BACKEND}))
+    assert [report.captures for report in reports[1:]] == [0, 0]
+    assert [report.cuda_graph for report in reports] == [True, True, denoiser == "fused"]
 
 
 @every_path
@@ -168,14 +184,23 @@ def test_xformers_processors_keep_the_fused_denoiser(monkeypatch):
     assert_close(run(fp.enable(pipe, denoiser="fused", backend=BACKEND)), want)
 
 
-@pytest.mark.parametrize("denoiser", ["auto", "stock"])
-def test_a_compiled_unet(denoiser):
+def test_a_compiled_unet_is_fused_and_never_traced(monkeypatch):
+    monkeypatch.setattr(proofs, "verdicts", {})
+    pipe = animatediff()
+    want = run_reference(pipe, output_type="pt")
+    pipe.vae.decoder.compile(backend=pytest.fail)
+    pipe.unet = torch.compile(pipe.unet, backend=pytest.fail)
+    assert_close(run(fp.enable(pipe), output_type="pt"), want)
+    assert_ran(pipe, "fused", True)
+
+
+def test_a_compiled_unet_as_the_stock_denoiser():
     pipe = animatediff()
     want = run_reference(pipe)
     pipe.unet = torch.compile(pipe.unet, backend="eager")
     with torch.compiler.set_stance("force_eager"):  # tracing a UNet takes a minute, and changes no result
-        assert_close(run(fp.enable(pipe, denoiser=denoiser)), want)
-    assert_ran(pipe, *(("fused", True) if denoiser == "auto" else ("stock", False)))
+        assert_close(run(fp.enable(pipe, denoiser="stock")), want)
+    assert_ran(pipe, "stock", False)
 
 
 def offload_sequentially(pipe):

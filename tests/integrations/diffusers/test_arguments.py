@@ -1,5 +1,7 @@
 """The arguments of a call, the callbacks that it runs, and the modes that it is made in."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -133,12 +135,18 @@ def test_a_callback_that_turns_the_guided_pair_into_two_videos():
     assert len(assert_matches_reference(animatediff(), callback_on_step_end=split)) == 2
 
 
-def test_the_final_generation_gives_ddim_its_timesteps_on_the_host(monkeypatch):
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+def test_the_final_generation_gives_ddim_its_timesteps_on_the_host(monkeypatch, mode):
+    def reschedule(pipe, index, timestep, tensors):
+        pipe.scheduler.timesteps[2] = 300
+        return tensors
+
     pipe, seen = fp.enable(animatediff(), **FASTEST), []
     variance = type(pipe.scheduler)._get_variance
     monkeypatch.setattr(type(pipe.scheduler), "_get_variance", lambda *a: seen.append(a[1]) or variance(*a))
-    run(pipe)
-    assert seen == [751, 501, 251, 1] and {type(timestep) for timestep in seen} == {int}
+    with mode():
+        run(pipe, callback_on_step_end=reschedule)
+    assert seen == [751, 501, 300, 1] and {type(timestep) for timestep in seen} == {int}
 
 
 def test_interrupt_from_a_callback():
@@ -152,12 +160,18 @@ def test_interrupt_from_a_callback():
     assert_differs(run(pipe), stopped)
 
 
+@pytest.mark.parametrize("call", [1, 2, 4], ids=["within a pass", "between passes", "after the last"])
 @pytest.mark.parametrize("kind", [None, EulerDiscreteScheduler])
-def test_interrupt_during_the_search_is_not_lost(kind):
-    pipe = fp.enable(animatediff(scheduler=scheduler(kind) if kind else scheduler()))
-    pipe.unet.register_forward_hook(lambda *_: setattr(pipe, "_interrupt", True))
+def test_interrupt_during_the_search_is_not_lost(kind, call):
+    pipe, calls = fp.enable(animatediff(scheduler=scheduler(kind) if kind else scheduler())), []
+
+    def interrupt_once(*_):
+        calls.append(None)
+        pipe._interrupt |= len(calls) == call
+
+    pipe.unet.register_forward_hook(interrupt_once)
     run(pipe)
-    assert pipe.interrupt and fp.report(pipe).denoiser_calls <= 2
+    assert pipe.interrupt and fp.report(pipe).denoiser_calls <= max(call, 2)
 
 
 @every_path

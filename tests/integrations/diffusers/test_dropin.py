@@ -72,7 +72,8 @@ def test_the_defaults_take_the_fastest_path_and_say_what_they_passed_over(monkey
     report, on_gpu = fp.report(pipe), DEVICE.type == "cuda"
     assert_ran(pipe, "fused", on_gpu)
     assert report.backend in (("cuda", "triton") if on_gpu else ("torch",))
-    assert on_gpu or "passed over CUDA graphs: the model is on cpu" in str(report)
+    assert len(report.fallbacks) == (report.backend != "cuda")
+    assert on_gpu or "triton backends, and CUDA graphs: the model is on cpu" in str(report)
     assert all(report.seconds[stage] > 0 for stage in ("prepare", "load", "search", "refine", "generate"))
 
 

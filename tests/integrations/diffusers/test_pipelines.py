@@ -6,6 +6,7 @@ from diffusers.pipelines.animatediff import AnimateDiffPipelineOutput
 from PIL import Image
 
 import freqprior_fast as fp
+from freqprior_fast.denoisers.fused import FusedModel
 from tests.support.adapters import load_ip_adapter
 from tests.support.paths import (
     FASTEST,
@@ -212,6 +213,25 @@ class OwnLoop(AnimateDiffPipeline):
 @captured
 def test_a_subclass_with_a_loop_of_its_own(path):
     assert_matches_reference(animatediff(OwnLoop, scheduler=scheduler(EulerAncestralDiscreteScheduler)), path)
+
+
+def test_the_model_is_reread_before_anything_waits_for_the_previous_step(monkeypatch):
+    class Repeating(OwnLoop):
+        def advance(self, scaled, latents, t, text, generator):
+            return self.scheduler.step(self.unet(torch.cat([scaled] * 2), t, text).sample[1:], t, latents)[0]
+
+    def logged(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: events.append(name) or original(*args))
+
+    pipes, events = [fp.enable(animatediff(kind), iterations=0, **FASTEST) for kind in (None, Repeating)], []
+    logged(FusedModel, "refresh")
+    logged(torch.Tensor, "equal")
+    run(pipes[0], callback_on_step_end=lambda pipe, index, timestep, tensors: tensors)
+    assert events == ["refresh"] * 4
+    events.clear()
+    run(pipes[1])
+    assert events == ["equal", "refresh"] + ["refresh", "equal"] * 3
 
 
 def test_a_subclass_that_makes_its_own_noise_is_refused():

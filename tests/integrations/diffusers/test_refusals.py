@@ -49,6 +49,9 @@ def zero_snr(pipe):
         (lambda pipe: fp.enable(pipe, low_pass=torch.ones(4, 8, 9)), {}, ValueError, r"\(4, 8, 9\)"),
         (None, {"height": 80_000, "width": 80_000}, ValueError, "the limit is 134,217,728"),
         (None, {"prompt": ["a cat"] * 200_000}, ValueError, "use a smaller batch"),
+        (None, {"latents": torch.ones(1, 4, 8, 8)}, ValueError, r"latents has shape \(1, 4, 8, 8\)"),
+        (None, {"num_inference_steps": 0}, ValueError, "num_inference_steps is 0"),
+        (None, {"eta": -1}, ValueError, "eta is -1"),
     ],
 )
 def test_a_call_that_cannot_work_is_refused_before_any_work(change, arguments, error, message):

@@ -1,8 +1,11 @@
 """A process that stays up: bounded memory, threads, and failures at every stage."""
 
+import copy
 import gc
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 
 import diffusers
@@ -162,6 +165,25 @@ def test_a_callback_may_call_the_pipeline():
         return tensors
 
     assert_close(run(pipe, callback_on_step_end=preview), want)
+
+
+def test_a_callback_may_call_a_pipeline_on_which_another_thread_is_waiting():
+    outer = fp.enable(smallest(), iterations=0, backend="torch")
+    inner, results = copy.copy(outer), []  # they share every part
+    waiting = threading.Thread(target=lambda: results.append(run(inner)), daemon=True)
+
+    def preview(pipeline, index, timestep, tensors):
+        if index == 0:
+            waiting.start()
+            waiting.join(0.2)
+            results.append(run(inner))
+        return tensors
+
+    calling = threading.Thread(target=partial(run, outer, callback_on_step_end=preview), daemon=True)
+    calling.start()
+    for thread in (calling, waiting):
+        thread.join(60)
+    assert len(results) == 2 and results[0].equal(results[1])
 
 
 def fail(monkeypatch, stage, error, times=1):
