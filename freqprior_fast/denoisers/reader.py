@@ -1,34 +1,22 @@
 """Reading a user's module: recognise each layer exactly, fold its LoRAs, and pack its weights."""
 
-from collections.abc import Callable
 from dataclasses import fields, is_dataclass
-from functools import cache
+from types import MethodType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from freqprior_fast.denoisers.stock import is_library_code
 from freqprior_fast.errors import UnsupportedError
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-
-
-@cache
-def _is_original(library: str, forward: Callable[..., Any]) -> bool:
-    """Whether `forward` comes from the same package as the module `library`."""
-    return getattr(forward, "__module__", "").split(".")[0] in (library.split(".")[0], "torch")
-
-
-def _is_untouched(module: nn.Module) -> bool:
-    # Removing an offload hook leaves the class's own method on the instance.
-    forward = type(module).forward
-    own = module.__dict__.get("forward")
-    return (
-        not (module._forward_hooks or module._forward_pre_hooks)
-        and (own is None or (getattr(own, "__func__", None) is forward and own.__self__ is module))
-        and _is_original(type(module).__module__, forward)
-    )
+# The methods through which the supported layers compute.
+_METHODS = {
+    *("forward", "__call__", "_conv_forward", "gelu", "get_attention_scores", "decode", "_decode"),
+    *("_operate_on_continuous_inputs", "_get_output_for_continuous_inputs"),
+}
 
 
 class Reader:
@@ -42,6 +30,7 @@ class Reader:
         self._root, self._slots, self._own, self._lora_scale = root, slots, own, lora_scale
         self._used = 0
         self._taken: set[nn.Module] = set()
+        self._unpatched: set[type] = set()
         self.found_lora = False
         first = next(root.parameters())
         self.dtype, self.device = first.dtype, first.device
@@ -60,14 +49,28 @@ class Reader:
         """Claim `module`, which must be exactly one of `kinds`, unhooked, with the `expected` attributes."""
         if type(module) not in kinds:
             self.refuse(module, f"is a {type(module).__qualname__} in place of a {kinds[0].__name__}")
-        if not _is_untouched(module):
-            self.refuse(module, "has a hook or a replaced forward method")
+        if module._forward_hooks or module._forward_pre_hooks:
+            self.refuse(module, "has a hook")
+        self.check_code(module, module)
         attributes = module.__dict__
         for name, value in expected.items():
             if (found := attributes.get(name)) != value:
                 self.refuse(module, f"has {name}={found!r}")
         self._taken.add(module)
         return module
+
+    def check_code(self, module: nn.Module, runner: object) -> None:
+        """Refuse `module` if `runner`, which is itself or its processor, is patched or has a patched class."""
+        kind = type(runner)
+        if kind not in self._unpatched:
+            for name in _METHODS:
+                if hasattr(kind, name) and not is_library_code(getattr(kind, name)):
+                    self.refuse(module, f"runs a patched {kind.__name__}.{name}")
+            self._unpatched.add(kind)
+        for name in vars(runner).keys() & _METHODS:
+            # Removing an offload hook leaves the class's own method on the instance.
+            if not hasattr(kind, name) or vars(runner)[name] != MethodType(getattr(kind, name), runner):
+                self.refuse(module, f"has a hook or a replaced {name} method")
 
     def dropout(self, module: Any) -> None:
         if type(self.take(module, nn.Dropout, nn.Identity)) is nn.Dropout and module.training and module.p:
@@ -112,8 +115,9 @@ class Reader:
             kind = type(layer.base_layer)
             down, up = self.take(layer.lora_A[name], kind), self.take(layer.lora_B[name], kind)
             scale = layer.scaling[name] * self._lora_scale
-            factors = (factor.weight.flatten(1).to(self.device, self.exact) for factor in (up, down))
-            weight = torch.addmm(weight.flatten(1).to(self.exact), *factors, alpha=scale).view(weight.shape)
+            left, right = (factor.weight.flatten(1).to(self.device, self.exact) for factor in (up, down))
+            # The scale is a tensor after `enable_lora_hotswap`, and reading it would wait for the device.
+            weight = torch.addmm(weight.flatten(1).to(self.exact), scale * left, right).view(weight.shape)
             if up.bias is not None:
                 bias = scale * up.bias.to(self.exact) + (0 if bias is None else bias)
         return weight, bias

@@ -41,8 +41,9 @@ class Attention:
     @classmethod
     def read(cls, reader: Reader, module: Any, keys: Keys, residual: bool = False) -> Self:
         reader.take(module, processors.Attention, residual_connection=residual, rescale_output_factor=1)
-        if type(module.processor) not in _PROCESSORS or "__call__" in vars(module.processor):
+        if type(module.processor) not in _PROCESSORS:
             reader.refuse(module, f"has the processor {type(module.processor).__name__}")
+        reader.check_code(module, module.processor)
         if module.scale != (module.inner_dim // module.heads) ** -0.5:
             reader.refuse(module, f"has scale={module.scale}")
         reader.dropout(module.to_out[1])

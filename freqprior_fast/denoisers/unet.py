@@ -78,6 +78,9 @@ class UNet:
         pooled: Embedding | None,
         prompt_per_frame: bool,
     ) -> Self:
+        for block in module.up_blocks:
+            if all(vars(block).get(name) for name in ("s1", "s2", "b1", "b2")):
+                reader.refuse(block, "has FreeU enabled")
         down: list[Blocks] = [(NarrowConv.read(reader, module.conv_in), *stem)]
         for block in module.down_blocks:
             down += [(resnet, *blocks) for resnet, blocks in stages(reader, block)]
@@ -85,8 +88,6 @@ class UNet:
                 down.append(tuple(map(partial(read_downsample, reader), block.downsamplers)))
         up = []
         for block in module.up_blocks:
-            if all(vars(block).get(name) for name in ("s1", "s2", "b1", "b2")):
-                reader.refuse(block, "has FreeU enabled")
             *early, last = stages(reader, block)
             up += [UpStage(*stage, None) for stage in early]
             up.append(

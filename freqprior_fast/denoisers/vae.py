@@ -36,7 +36,7 @@ class _SelfAttention:
 
 
 def _read(reader: Reader, vae: Any) -> Blocks:
-    reader.take(vae, AutoencoderKL, use_tiling=False, decode=None, _decode=None)
+    reader.take(vae, AutoencoderKL, use_tiling=False)
     decoder = reader.take(vae.decoder, Decoder)
     blocks: list[Block] = [] if vae.post_quant_conv is None else [Linear.read(reader, vae.post_quant_conv)]
     middle = reader.take(decoder.mid_block, UNetMidBlock2D)

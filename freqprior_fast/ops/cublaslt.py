@@ -13,6 +13,7 @@ from torch import Tensor
 
 # From cublasLt.h and library_types.h.
 _TYPES = {torch.float16: 2, torch.bfloat16: 14}
+_STATUSES = {3: "ALLOC_FAILED", 7: "INVALID_VALUE", 15: "NOT_SUPPORTED"}
 _FLOAT, _COMPUTE_FLOAT = 0, 68
 _TRANSPOSE_A, _EPILOGUE, _BIAS_POINTER, _EPILOGUE_BIAS = 3, 7, 8, 4
 _MAX_WORKSPACE, _REDUCTIONS, _REDUCE_IN_FLOAT, _ALIGNMENTS = 1, 3, 2, (5, 6, 7, 8)
@@ -43,14 +44,17 @@ class Problem:
 
 
 @cache
-def _library() -> ctypes.CDLL:
-    """The copy that torch has loaded."""
-    return ctypes.CDLL(f"libcublasLt.so.{str(torch.version.cuda).split('.')[0]}")
+def _library() -> Any:
+    """The copy that torch has loaded, or None for a torch that has none as a shared library."""
+    try:
+        return ctypes.CDLL(f"libcublasLt.so.{str(torch.version.cuda).split('.')[0]}")
+    except OSError:
+        return None
 
 
 def _call(name: str, *arguments: object) -> None:
     if status := getattr(_library(), f"cublasLt{name}")(*arguments):
-        raise RuntimeError(f"cublasLt{name} failed with status {status}")
+        raise RuntimeError(f"cublasLt{name} failed: {_STATUSES.get(status, status)}")
 
 
 @cache
@@ -94,7 +98,7 @@ def pose(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor
 ) -> Problem | None:
     """The problem for these 16-byte-aligned matrices, or None where cuBLASLt has no part to play."""
-    if not x.is_cuda or x.dtype not in _TYPES or torch.version.cuda is None:
+    if not x.is_cuda or x.dtype not in _TYPES or _library() is None:
         return None
     strides = tuple(t.stride(0) for t in (weight, x, out if residual is None else residual, out))
     return Problem(x.device, x.dtype, len(x), len(weight), x.shape[1], strides, bias is not None)
@@ -111,9 +115,9 @@ def algorithms(problem: Problem, most: int = 8) -> list[Algorithm]:
         _set("MatmulPreference", wishes, _REDUCTIONS, c_uint32(_REDUCE_IN_FLOAT))
         for operand in _ALIGNMENTS:
             _set("MatmulPreference", wishes, operand, c_uint32(16))
-        _call(
-            "MatmulAlgoGetHeuristic", _handle(problem.device), *described, wishes, most, found, byref(count)
-        )
+        handle = _handle(problem.device)
+        # It reports an error for a problem that it has no algorithm for, and then the count stays 0.
+        _library().cublasLtMatmulAlgoGetHeuristic(handle, *described, wishes, most, found, byref(count))
     return [algorithm for algorithm in found[: count.value] if algorithm.state == 0]
 
 

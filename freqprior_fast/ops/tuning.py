@@ -13,11 +13,12 @@ import threading
 import uuid
 from collections.abc import Callable, Mapping
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from freqprior_fast.memory import out_of_memory
 
 Candidates = Mapping[str, Callable[[], Tensor]]
 """Equivalent ways to compute one result, by name. Those of our own kernels start with "triton"."""
@@ -39,8 +40,10 @@ def aligned(*tensors: Tensor | None) -> bool:
 
 
 def _path(device: torch.device) -> Path:
-    folder = os.environ.get("FREQPRIOR_CACHE_DIR") or Path.home() / ".cache" / "freqprior-fast"
-    name = f"{torch.cuda.get_device_name(device)} torch {torch.__version__} triton {version('triton')}"
+    import triton
+
+    folder = os.environ.get("FREQPRIOR_CACHE_DIR") or os.path.expanduser("~/.cache/freqprior-fast")
+    name = f"{torch.cuda.get_device_name(device)} torch {torch.__version__} triton {triton.__version__}"
     return Path(folder) / (re.sub(r"[^\w.]+", "-", name) + ".json")
 
 
@@ -86,7 +89,7 @@ def _measure(candidates: Candidates) -> dict[str, float]:
             times[name] = microseconds(run)
         except RuntimeError as error:
             # A library may turn a shape down only when it is called. A fault of ours must be seen.
-            if isinstance(error, torch.OutOfMemoryError) or not name.startswith(_LIBRARIES):
+            if out_of_memory(error) or not name.startswith(_LIBRARIES):
                 raise
             times[name] = math.inf
     # The close ones go again, so that one disturbance or a change of clock does not decide.
@@ -99,9 +102,10 @@ def _measure(candidates: Candidates) -> dict[str, float]:
 def run_fastest(problem: str, like: Tensor, candidates: Candidates) -> Tensor:
     """The result of the candidate that is fastest for `problem`, on the device and in the dtype of `like`.
 
-    In the interpreter, where time means nothing, it is the first of our own kernels.
+    Where time must not decide (in the interpreter, and in torch's deterministic mode), it is the first of
+    our own kernels.
     """
-    if not like.is_cuda or len(candidates) == 1:
+    if not like.is_cuda or len(candidates) == 1 or torch.are_deterministic_algorithms_enabled():
         return candidates[min(candidates, key=lambda name: not name.startswith("triton"))]()
     problem = f"{problem} {like.dtype}"
     with _lock:

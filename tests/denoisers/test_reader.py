@@ -1,5 +1,7 @@
 """What the fused UNet does not model exactly is refused, with the layer and the cause."""
 
+import functools
+
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
@@ -28,6 +30,7 @@ CHANGES = {
     "to_q is a Custom": lambda unet: subclass(attention(unet).to_q),
     "processor Mine": lambda unet: attention(unet).set_processor(type("Mine", (AttnProcessor2_0,), {})()),
     "norm_q is an extra LayerNorm": lambda unet: setattr(attention(unet), "norm_q", nn.LayerNorm(16)),
+    "replaced _conv_forward": lambda unet: setattr(unet.conv_in, "_conv_forward", print),
     "FreeU": lambda unet: unet.enable_freeu(0.9, 0.2, 1.2, 1.4),
     "padding_mode='circular'": lambda unet: setattr(unet.conv_out, "padding_mode", "circular"),
     "output_scale_factor=2": lambda unet: setattr(unet.mid_block.resnets[0], "output_scale_factor", 2),
@@ -73,6 +76,20 @@ def test_an_unknown_argument_is_refused(extra, reason):
     latents, arguments = make_inputs(unet)
     with pytest.raises(UnsupportedError, match=reason):
         run_fused(unet, latents, arguments | extra)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [(AttnProcessor2_0, "__call__"), (nn.GroupNorm, "forward"), (nn.Conv2d, "_conv_forward")],
+)
+def test_a_patched_class_is_refused(monkeypatch, kind, method):
+    original = getattr(kind, method)
+    monkeypatch.setattr(
+        kind, method, functools.wraps(original)(lambda *args, **kwargs: 2 * original(*args, **kwargs))
+    )
+    unet = make_unet("animatediff")
+    with pytest.raises(UnsupportedError, match=f"patched {kind.__name__}.{method}"):
+        run_fused(unet, *make_inputs(unet))
 
 
 def test_live_dropout_is_refused():
