@@ -110,7 +110,7 @@ def plan_pass(scheduler: Any, options: Options, *, eta: float = 0.0, guidance: f
     if options.search_steps is not None and options.search_steps < calls:
         alpha_start, start_deviation = level(0)
         stop = timesteps[calls] if calls < len(timesteps) else 0
-        between, second_order = long_steps(alphas, timesteps[0], stop, options.search_steps)
+        between, second_order = long_steps(alphas, timesteps[0], stop, options.search_steps, calls)
         levels = [alpha_start, *alphas[between].tolist(), alpha_stop]
         steps = scheduler.timesteps.new_tensor([timesteps[0], *between.tolist()])
         table = ddim_table(steps, levels[:-1], levels[1:], second_order=second_order, **settings)

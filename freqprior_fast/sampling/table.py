@@ -12,6 +12,10 @@ from freqprior_fast.ops.ddim_step import COLUMNS
 
 Prediction = Literal["epsilon", "v_prediction", "sample"]
 
+DAMPING = 1 / 3
+"""The share of a second-order correction that a long step takes. The paper's pass is itself of first
+order, so the whole correction would overshoot it."""
+
 
 @dataclass(frozen=True, eq=False)
 class StepTable:
@@ -43,7 +47,8 @@ def ddim_table(
 
     z_prev = √ᾱ_prev·s_prev·x0 + √(1 − ᾱ_prev − σ²)·ε + σ·noise. The four per-step arguments are numbers
     or (N,) arrays; s is `scale`, and `clip` bounds s·x0. `timesteps` lies on the model's device.
-    `second_order` extrapolates x0 from the step before, which makes it DPM-Solver++(2M).
+    `second_order` adds `DAMPING` times DPM-Solver++(2M)'s correction for steps of equal length:
+    √ᾱ_prev·s_prev·(1 − e^−h)·(x0 − the last step's x0) / 2, for a step of h in half log-SNR.
     """
     check_choice("prediction_type", prediction, Prediction)
     alpha, alpha_prev, scale, scale_prev = (
@@ -59,19 +64,18 @@ def ddim_table(
     }[prediction]
     sigma = eta * ((1 - alpha_prev) / (1 - alpha) * (1 - alpha / alpha_prev)).sqrt() if eta else 0.0
     direction = (1 - alpha_prev - sigma**2).clamp(min=0).sqrt()
-    next_clean = alpha_prev.sqrt() * scale_prev / scale
+    next_clean = alpha_prev.sqrt() * scale_prev
 
     momentum = torch.zeros_like(alpha)
     if second_order:
-        stride = (alpha_prev.logit() - alpha.logit()) / 2  # in half log-SNR
-        momentum[1:] = (next_clean * -torch.expm1(-stride) * stride)[1:] / (2 * stride[:-1])
+        stride = (alpha_prev.logit() - alpha.logit()) / 2
         # A step to ᾱ = 1 is infinitely long, and stays first-order.
-        momentum = momentum.nan_to_num(nan=0, posinf=0, neginf=0)
+        momentum[1:] = (DAMPING * next_clean * -torch.expm1(-stride) / 2).where(alpha_prev < 1, 0)[1:]
 
     columns = {
-        "clean_z": clean_z,
-        "clean_m": clean_m,
-        "clip": clip,
+        "clean_z": clean_z / scale,
+        "clean_m": clean_m / scale,
+        "clip": clip / scale,
         "next_clean": next_clean,
         "next_z": direction * noise_z,
         "next_m": direction * noise_m,
@@ -83,9 +87,17 @@ def ddim_table(
     return StepTable(timesteps, rows, stochastic=eta > 0)
 
 
-def long_steps(alphas_cumprod: Tensor, start: float, stop: float, count: int) -> tuple[Tensor, bool]:
-    """How `search_steps` crosses the noise levels from timestep `start` to `stop` in `count` steps.
+def long_steps(
+    alphas_cumprod: Tensor, start: float, stop: float, count: int, calls: int = 16
+) -> tuple[Tensor, bool]:
+    """How `search_steps` goes from timestep `start` to `stop` in `count` steps, in place of `calls`.
+
+    The layout is settled at the highest noise, so the steps lengthen evenly from a short first one. They
+    end at the squares (i / `count`)² of the range, unless the first would then be shorter than the full
+    pass's mean step: it is held at that. docs/demo.md compares the rule with others.
 
     Returns the `count` − 1 whole timesteps between the two, and whether the solver is of second order.
     """
-    return torch.linspace(start, stop, count + 1, device="cpu")[1:-1].round().long(), False
+    first = 1 / min(calls, count**2)
+    lengths = torch.linspace(first, 2 / count - first, count, device="cpu", dtype=torch.float64)
+    return (start + (stop - start) * lengths.cumsum(0)[:-1]).round().long(), count > 2

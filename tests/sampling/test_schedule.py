@@ -61,6 +61,15 @@ def test_search_steps_cover_the_same_range_in_fewer_calls(name):
     assert short.entry == pytest.approx(1)
 
 
+@pytest.mark.parametrize("steps", [10, 25, 50])
+@pytest.mark.parametrize("mid_timestep", [321, 0])
+def test_no_long_step_is_shorter_than_the_schedulers(steps, mid_timestep):
+    for count in range(2, planned("DDIM", steps, mid_timestep=mid_timestep)[1].calls):
+        table = planned("DDIM", steps, mid_timestep=mid_timestep, search_steps=count)[1].table
+        assert -table.timesteps.diff().max() >= 0.89 * 1000 / steps  # a full pass's last step is 1 long
+        assert table.rows.isfinite().sum() == table.rows.numel() - count  # all but the clip
+
+
 def test_search_steps_beyond_the_papers_are_the_papers():
     assert planned("DDIM", 25, search_steps=40)[1].table.rows.equal(planned("DDIM", 25)[1].table.rows)
 

@@ -8,7 +8,7 @@ from freqprior_fast.accuracy import distance
 from freqprior_fast.config import Options
 from freqprior_fast.ops.ddim_step import ddim_step
 from freqprior_fast.sampling.schedule import plan_pass
-from freqprior_fast.sampling.table import ddim_table
+from freqprior_fast.sampling.table import DAMPING, ddim_table, long_steps
 from tests.support import DEVICE
 from tests.support.pipelines import noise, scheduler
 
@@ -54,14 +54,52 @@ def test_a_rescaled_step_lands_on_the_rescaled_trajectory():
     assert distance(step(table, 0, latents, epsilon), want) < 1e-6
 
 
-def test_second_order_is_dpm_solver_2m():
-    dpm = scheduler(DPMSolverMultistepScheduler)
-    dpm.set_timesteps(5)
-    levels = 1 / (1 + dpm.sigmas.double() ** 2)
-    table = ddim_table(dpm.timesteps, levels[:-1], levels[1:], second_order=True)
-    got = want = noise(*SHAPE)
+def test_second_order_is_a_share_of_dpm_solver_2ms_correction():
+    def two_steps(order):
+        dpm = scheduler(DPMSolverMultistepScheduler, solver_order=order)
+        dpm.set_timesteps(3)
+        dpm.sigmas = sigmas
+        latents = noise(*SHAPE)
+        for timestep in dpm.timesteps[:2]:
+            latents = dpm.step(latents.sin(), timestep, latents).prev_sample
+        return latents
+
+    sigmas = torch.tensor([8.0, 4.0, 2.0, 0.0])  # equal steps in log-SNR, then one to the clean video
+    levels = 1 / (1 + sigmas.double() ** 2)
+    table = ddim_table(torch.arange(3), levels[:-1], levels[1:], second_order=True)
+    got = noise(*SHAPE)
     history = torch.zeros_like(got)
-    for index, timestep in enumerate(dpm.timesteps):
+    for index in range(2):
         got = step(table, index, got, got.sin(), history=history)
-        want = dpm.step(want.sin(), timestep, want).prev_sample
-    assert distance(got, want) < 1e-5
+    assert distance(got - two_steps(1), DAMPING * (two_steps(2) - two_steps(1))) < 1e-4
+    assert table.rows[2].equal(ddim_table(torch.arange(3), levels[:-1], levels[1:]).rows[2])
+
+
+def test_a_change_of_scale_is_not_extrapolated():
+    levels, scales = [0.1, 0.3, 0.6], [0.7, 0.8, 0.9]
+    table = ddim_table(
+        torch.arange(2), levels[:-1], levels[1:], scale=scales[:-1], scale_prev=scales[1:], second_order=True
+    )
+    clean, epsilon = noise(*SHAPE), noise(*SHAPE, seed=1)
+    path = [
+        math.sqrt(a) * s * clean + math.sqrt(1 - a) * epsilon for a, s in zip(levels, scales, strict=True)
+    ]
+    history = torch.zeros_like(clean)
+    for index in range(2):
+        assert distance(step(table, index, path[index], epsilon, history=history), path[index + 1]) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("count", "calls", "between"),
+    [
+        (1, 16, []),
+        (2, 16, [801]),
+        (4, 16, [921, 801, 601]),
+        (4, 33, [921, 801, 601]),
+        (6, 16, [921, 854, 761, 641, 494]),
+        (6, 33, [942, 887, 798, 674, 515]),
+        (16, 16, [*range(921, 321, -40)]),
+    ],
+)
+def test_long_steps_lengthen_evenly(count, calls, between):
+    assert long_steps(scheduler().alphas_cumprod, 961, 321, count, calls)[0].tolist() == between
