@@ -15,32 +15,46 @@ from benchmarks.quality.scores import score
 from benchmarks.quality.statistics import estimate
 from freqprior_fast import demo
 from freqprior_fast.accuracy import distance
-from freqprior_fast.prior.masks import low_pass_mask
+from freqprior_fast.config import Options
+from freqprior_fast.prior.noise import randn
+from freqprior_fast.prior.refinement import renoise_and_refine
+from freqprior_fast.sampling.schedule import plan_pass
 
 
 @dataclass(frozen=True)
 class Outcome:
-    videos: Tensor  # (N, F, 3, H, W)
     scores: dict[str, Tensor]  # each (N,)
-    low_frequencies: Tensor | None  # of the prior, for the cases that are compared with the full search
+    compared: dict[str, Tensor]  # what is compared with the full search, each (N, ...) and on the CPU
     denoiser_calls: int
 
 
-def low_frequencies(prior: Tensor) -> Tensor:
-    """M ⊙ FFT(prior) for the default mask M, as real and imaginary parts."""
-    axes = (-3, -2, -1)
-    mask = low_pass_mask(fp.LowPass(), tuple(prior.shape[-3:]), prior.device, prior.dtype)
-    return torch.view_as_real(mask * torch.fft.fftshift(torch.fft.fftn(prior, dim=axes), dim=axes))
+def contribution(pipe: AnimateDiffPipeline, prior: Tensor, generators: list[torch.Generator]) -> Tensor:
+    """What the search put into a prior of the default options: all but the share of ε and the fresh draws.
+
+    Eq. 1-5 are linear, so this is the last pass's z_t, scaled and low-pass filtered. The rest is far larger
+    and the same for any search, so it would hide their differences. `generators` are the prior's, reseeded.
+    """
+    options = Options()
+    plan = plan_pass(pipe.scheduler, options)
+    epsilon = randn(prior.shape, generators, prior.device, prior.dtype)
+    shape = (len(prior), 4, *prior.shape[1:])
+    *_, draws = (randn(shape, generators, prior.device, torch.float32) for _ in range(options.iterations))
+    settings: dict[str, Any] = {name: getattr(options, name) for name in ("method", "ratio", "low_pass")}
+    rest = renoise_and_refine(epsilon, epsilon, 0.0, plan.noise_weight, draws, **settings, backend="torch")
+    return prior - rest.latents
 
 
 def generate(pipe: AnimateDiffPipeline, case: Case, pairs: int, batch: int, path: dict[str, Any]) -> Outcome:
     """Pair i has seed i and a generator of its own, so its video does not depend on the batch."""
     labels = spread_labels(pairs)
 
+    def generators(seeds: range) -> list[torch.Generator]:
+        return [torch.Generator(pipe.device).manual_seed(seed) for seed in seeds]
+
     def arguments(seeds: range) -> dict[str, Any]:
         return demo.SETTINGS | {
             "prompt": [prompt(labels[seed]) for seed in seeds],
-            "generator": [torch.Generator().manual_seed(seed) for seed in seeds],
+            "generator": generators(seeds),
             "num_inference_steps": case.steps,
         }
 
@@ -49,12 +63,16 @@ def generate(pipe: AnimateDiffPipeline, case: Case, pairs: int, batch: int, path
     try:
         decoding = {"output_type": "pt", "decode_chunk_size": FRAMES * min(batch, 32)}
         videos = torch.cat([pipe(**arguments(seeds), **decoding).frames for seeds in batches])
-        calls, low = fp.report(pipe).denoiser_calls, None
-        if case in (GAUSSIAN, FULL_SEARCH) or case.table == SHORT_SEARCH:
-            low = low_frequencies(torch.cat([fp.find_prior(pipe, **arguments(seeds)) for seeds in batches]))
+        calls, compared = fp.report(pipe).denoiser_calls, {}
+        searched = case == FULL_SEARCH or case.table == SHORT_SEARCH
+        if searched or case == GAUSSIAN:
+            compared["video"] = videos.cpu()
+        if searched:
+            priors = torch.cat([fp.find_prior(pipe, **arguments(seeds)) for seeds in batches])
+            compared["low_frequencies"] = contribution(pipe, priors, generators(range(pairs))).cpu()
     finally:
         fp.disable(pipe)
-    return Outcome(videos, asdict(score(videos, torch.tensor(labels))), low, calls)
+    return Outcome(asdict(score(videos, torch.tensor(labels))), compared, calls)
 
 
 def distances(got: Tensor, want: Tensor) -> Tensor:
@@ -76,9 +94,9 @@ def measure(
                 name: estimate(values - gaussian.scores[name]) for name, values in outcome.scores.items()
             },
         }
-        if outcome.low_frequencies is not None and full.low_frequencies is not None:
+        if outcome.compared and outcome is not full:
             row["distance_to_full_search"] = {
-                "video": estimate(distances(outcome.videos, full.videos)),
-                "low_frequencies": estimate(distances(outcome.low_frequencies, full.low_frequencies)),
+                name: estimate(distances(values, full.compared[name]))
+                for name, values in outcome.compared.items()
             }
         yield row

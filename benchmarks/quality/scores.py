@@ -21,6 +21,10 @@ class Scores:
     colour: Tensor  # share of frames whose figure has the prompt's colour
     shape: Tensor  # share of frames whose figure has the prompt's shape
     direction: Tensor  # 1 if the figure travels within 45° of the prompt's direction
+    # These three do not saturate where every clip passes the tests above.
+    colour_error: Tensor  # distance in RGB from the prompt's colour
+    overlap: Tensor  # intersection over union with the prompt's shape
+    heading_error: Tensor  # angle between the travel and the prompt's direction, in degrees; 90 for none
     consistency: Tensor  # cosine of neighbouring frames, once the figure's travel is undone
     motion: Tensor  # speed of the straight line fitted to the figure's path, in pixels a frame
     jitter: Tensor  # root mean square distance of the path from that line, in pixels
@@ -72,9 +76,10 @@ def score(videos: Tensor, labels: Tensor) -> Scores:
 
     inside = (mask == 1)[:, :, None]
     colour = (videos * inside).sum((3, 4)) / inside.sum((3, 4)).clamp(min=1)
-    right_colour = (colour - studio.colour[labels, None]).norm(dim=-1) < MAX_COLOUR_ERROR
+    colour_error = (colour - studio.colour[labels, None]).norm(dim=-1)
 
-    overlap, likeliest = overlaps(mask, centre).max(-1)
+    fits = overlaps(mask, centre)
+    overlap, likeliest = fits.max(-1)
     right_shape = (likeliest == studio.shape[labels, None]) & (overlap > MIN_OVERLAP)
 
     time = (torch.arange(videos.shape[1], device=videos.device) - (videos.shape[1] - 1) / 2)[:, None]
@@ -84,9 +89,12 @@ def score(videos: Tensor, labels: Tensor) -> Scores:
     always_there = inside.flatten(2).any(2).all(1)
 
     return Scores(
-        colour=right_colour.float().mean(1),
+        colour=(colour_error < MAX_COLOUR_ERROR).float().mean(1),
         shape=right_shape.float().mean(1),
         direction=(always_there & (speed > MIN_SPEED) & (along > 0.5**0.5 * speed)).float(),
+        colour_error=colour_error.mean(1),
+        overlap=fits.mean(1).gather(1, studio.shape[labels, None])[:, 0],
+        heading_error=(along / speed.clamp(min=1e-2)).clamp(-1, 1).acos().rad2deg(),
         consistency=consistency(figure, centre),
         motion=speed,
         jitter=(path - time * velocity[:, None]).square().sum(-1).mean(1).sqrt(),

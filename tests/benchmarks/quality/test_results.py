@@ -3,13 +3,19 @@ import json
 import pytest
 import torch
 
+import freqprior_fast as fp
 from benchmarks.quality.cases import CASES, FULL_SEARCH, GAUSSIAN, SHORT_SEARCH, Case
-from benchmarks.quality.measure import low_frequencies, measure
+from benchmarks.quality.measure import contribution, measure
 from benchmarks.quality.statistics import estimate
 from benchmarks.quality.tables import markdown
 from freqprior_fast import demo
+from freqprior_fast.accuracy import distance
 from freqprior_fast.config import Method, Options
+from freqprior_fast.prior.refinement import renoise_and_refine
+from freqprior_fast.sampling.schedule import plan_pass
 from tests.support import DEVICE
+
+PATH = {"denoiser": "stock", "backend": "torch", "cuda_graph": False}
 
 
 def test_the_interval_of_normal_values_is_1_96_standard_errors():
@@ -20,10 +26,21 @@ def test_the_interval_of_normal_values_is_1_96_standard_errors():
     )
 
 
-def test_low_frequencies_keep_a_constant_and_drop_a_checkerboard():
-    checkerboard = (-1.0) ** torch.arange(8).expand(1, 1, 8, 8, 8)
-    assert low_frequencies(torch.ones(1, 1, 8, 8, 8)).norm() == pytest.approx(512)
-    assert low_frequencies(checkerboard).norm() < 0.01
+def test_the_contribution_is_the_last_passs_low_frequencies_and_no_noise(monkeypatch):
+    def generators():
+        return [torch.Generator(DEVICE).manual_seed(seed) for seed in range(2)]
+
+    def spy(z_t, *args, **kwargs):
+        passes.append(z_t)
+        return renoise_and_refine(z_t, *args, **kwargs)
+
+    passes = []
+    monkeypatch.setattr("freqprior_fast.sampling.search.renoise_and_refine", spy)
+    pipe = fp.enable(demo.load().to(DEVICE), search_steps=1, **PATH)
+    prior = fp.find_prior(pipe, ["a red circle", "a square"], generator=generators(), **demo.SETTINGS)
+    z_noise = plan_pass(pipe.scheduler, Options()).signal * passes[-1]
+    want = fp.refine(z_noise, noise=[torch.zeros_like(prior)] * 4)
+    assert distance(contribution(pipe, prior, generators()), want) < 1e-4
 
 
 def test_the_cases_are_valid_and_cover_every_prior():
@@ -36,8 +53,7 @@ def test_rows_are_paired_by_seed_and_drawn_as_tables(monkeypatch):
     monkeypatch.setattr("benchmarks.quality.measure.FULL_SEARCH", quick[1])
     # With no refinement this is the Gaussian video again, if and only if it has the same seeds.
     unrefined = Case(SHORT_SEARCH, "none", {"iterations": 0}, steps=3)
-    path = {"denoiser": "stock", "backend": "torch", "cuda_graph": False}
-    rows = list(measure(demo.load().to(DEVICE), [*quick, unrefined], pairs=2, batch=1, path=path))
+    rows = list(measure(demo.load().to(DEVICE), [*quick, unrefined], pairs=2, batch=1, path=PATH))
     gaussian, full, again = rows
 
     assert [row["denoiser_calls"] for row in rows] == [3, 7, 3]
@@ -45,12 +61,14 @@ def test_rows_are_paired_by_seed_and_drawn_as_tables(monkeypatch):
     assert full["minus_gaussian"]["motion"]["mean"] == pytest.approx(
         full["scores"]["motion"]["mean"] - gaussian["scores"]["motion"]["mean"], abs=1e-5
     )
-    assert again["distance_to_full_search"]["low_frequencies"]["low"] > 0.1
+    assert again["distance_to_full_search"]["low_frequencies"]["low"] > 1
 
     results = {"device": "a CPU", "versions": {"torch": "2"}, "pairs": 2, "rows": rows}
     lines = markdown(json.loads(json.dumps(results))).splitlines()
-    scores, differences, distances = (line for line in lines if line.startswith("| search_steps: none | 3 |"))
+    own = [line for line in lines if line.startswith("| search_steps: none | 3 |")]
+    match, _, scores, differences, distances = own
+    assert f"| {again['scores']['colour_error']['mean']:.4f} (" in match
     assert f"| {again['scores']['motion']['mean']:.2f} (" in scores
     assert "| +0.00 (+0.00, +0.00) |" in differences
     assert "**" not in differences
-    assert f"| {again['distance_to_full_search']['video']['mean']:.4f} (" in distances
+    assert f"| {100 * again['distance_to_full_search']['video']['mean']:.2f} (" in distances

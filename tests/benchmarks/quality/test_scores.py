@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn import functional
 
 from benchmarks.demo.clips import SUBJECTS, Clips, Studio, coverage
 from benchmarks.quality.scores import score
@@ -43,10 +44,26 @@ def test_a_word_is_matched_only_where_it_is_true(videos, offset):
         assert got.tolist() == [SUBJECTS[drawn][word] == SUBJECTS[label][word] for drawn, label in pairs]
 
 
+def test_faults_too_small_to_fail_a_clip_are_still_measured(clips, videos):
+    true = score(videos[:1], LABELS[:1])
+    travel = clips.centre[0, -1] - clips.centre[0, 0]
+    assert true.heading_error.item() == pytest.approx(travel[1].atan2(travel[0]).rad2deg().abs(), abs=0.5)
+    assert true.colour_error.item() < 0.01 and true.overlap.item() > 0.97
+
+    tinted = videos[:1] - 0.1 * clips.coverage[:1, :, None].to(DEVICE) * (videos[:1] > 0.9)
+    squashed = functional.interpolate(videos[0], (56, 64), mode="bilinear")
+    squashed = functional.pad(squashed, (0, 0, 4, 4), mode="replicate")[None]
+    scores = score(torch.cat([tinted, squashed]), LABELS[[0, 0]])
+    assert scores.colour.min() == scores.shape.min() == 1
+    assert scores.colour_error[0].item() == pytest.approx(0.1, abs=0.01)
+    assert scores.overlap[1].item() < true.overlap.item() - 0.03
+
+
 def test_a_still_clip_has_no_motion_and_no_direction(videos):
     scores = score(videos[::5, :1].expand(-1, 8, -1, -1, -1), LABELS[::5])
     assert scores.motion.max() < 1e-4
     assert scores.direction.max() == 0
+    assert (scores.heading_error - 90).abs().max() < 1
 
 
 def test_blank_and_noisy_pictures_match_nothing(videos):
