@@ -281,6 +281,7 @@ def pages() -> dict[Path, str]:
         "headline": headline(everything[0]),
         "targets": targets(everything),
         "measurements": "\n\n".join(map(measurements, everything)),
+        "search_steps": tables.search_steps_markdown(json.loads((FOLDER / "search_steps.json").read_text())),
         "quality": tables.markdown(json.loads((FOLDER / "quality.json").read_text())),
     }
 

@@ -13,7 +13,7 @@ from freqprior_fast.sampling.table import StepTable, ddim_table, long_steps
 def place(placement: str, alphas: Tensor, start: int, stop: int, count: int, calls: int) -> Tensor:
     """The `count` + 1 boundaries of the steps, as whole timesteps."""
     if placement == "lengthening":
-        return torch.tensor([start, *long_steps(alphas, start, stop, count, calls)[0], stop])
+        return torch.tensor([start, *long_steps(start, stop, count, calls)[0], stop])
     sigma = (1 / alphas - 1).sqrt()
     even_in = {
         "uniform in t": torch.arange(len(alphas)),

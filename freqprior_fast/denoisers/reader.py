@@ -60,7 +60,7 @@ class Reader:
         return module
 
     def check_code(self, module: nn.Module, runner: object) -> None:
-        """Refuse `module` if `runner`, which is itself or its processor, is patched or has a patched class."""
+        """Refuse `module` if `runner`, itself or its processor, is patched or has a patched class."""
         kind = type(runner)
         if kind not in self._unpatched:
             for name in _METHODS:

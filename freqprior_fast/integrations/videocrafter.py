@@ -153,7 +153,7 @@ class _Schedule:
         if options.search_steps is None or options.search_steps >= calls:
             table = self.table(self.boundaries[: calls + 1])
         else:
-            between, second_order = long_steps(self.alphas, start, stop, options.search_steps)
+            between, second_order = long_steps(start, stop, options.search_steps, calls)
             table = self.table([start, *between.tolist(), stop], exact=False, second_order=second_order)
         return SearchPass(len(table), signal, noise_weight, table=table)
 

@@ -30,8 +30,9 @@ class SearchPass:
     entry: float = 1.0
     table: StepTable | None = None
     """The pass's steps, where a table can hold them."""
-    share: float | None = None
-    """Under `search_steps`, where the table replaces the scheduler's steps: the fraction that it covers."""
+    middles: tuple[float, ...] = ()
+    """Under `search_steps`, where the table replaces the scheduler's steps: how far through the scheduler's
+    own steps the middle of each lies, from 0 to 1."""
 
 
 def is_stock(scheduler: Any, *names: str) -> bool:
@@ -110,12 +111,15 @@ def plan_pass(scheduler: Any, options: Options, *, eta: float = 0.0, guidance: f
     if options.search_steps is not None and options.search_steps < calls:
         alpha_start, start_deviation = level(0)
         stop = timesteps[calls] if calls < len(timesteps) else 0
-        between, second_order = long_steps(alphas, timesteps[0], stop, options.search_steps, calls)
+        between, second_order = long_steps(timesteps[0], stop, options.search_steps, calls)
         levels = [alpha_start, *alphas[between].tolist(), alpha_stop]
         steps = scheduler.timesteps.new_tensor([timesteps[0], *between.tolist()])
         table = ddim_table(steps, levels[:-1], levels[1:], second_order=second_order, **settings)
-        share = calls / len(timesteps)
-        return SearchPass(len(table), signal, noise_weight, entry / start_deviation, table, share)
+        edges = np.interp(
+            [timesteps[0], *between, stop], [0, *timesteps[::-1]], np.linspace(1, 0, len(timesteps) + 1)
+        )
+        middles = tuple((edges[:-1] + edges[1:]) / 2)
+        return SearchPass(len(table), signal, noise_weight, entry / start_deviation, table, middles)
 
     if not is_stock(scheduler, "DDIMScheduler") or config.thresholding:
         return SearchPass(calls, signal / deviation, noise_weight, entry)

@@ -87,9 +87,7 @@ def ddim_table(
     return StepTable(timesteps, rows, stochastic=eta > 0)
 
 
-def long_steps(
-    alphas_cumprod: Tensor, start: float, stop: float, count: int, calls: int = 16
-) -> tuple[Tensor, bool]:
+def long_steps(start: float, stop: float, count: int, calls: int) -> tuple[Tensor, bool]:
     """How `search_steps` goes from timestep `start` to `stop` in `count` steps, in place of `calls`.
 
     The layout is settled at the highest noise, so the steps lengthen evenly from a short first one. They

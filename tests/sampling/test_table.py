@@ -102,4 +102,4 @@ def test_a_change_of_scale_is_not_extrapolated():
     ],
 )
 def test_long_steps_lengthen_evenly(count, calls, between):
-    assert long_steps(scheduler().alphas_cumprod, 961, 321, count, calls)[0].tolist() == between
+    assert long_steps(961, 321, count, calls)[0].tolist() == between

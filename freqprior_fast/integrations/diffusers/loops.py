@@ -1,11 +1,11 @@
 """The pipeline's own loop on our denoiser: cut short for a search pass, and whole for the generation."""
 
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
 
-import torch
 from diffusers.schedulers.scheduling_utils import SchedulerOutput
 from torch import Tensor
 
@@ -40,16 +40,28 @@ class Bar:
             self.shown.update()
 
 
+def _control_window(kwargs: dict[str, Any], middles: tuple[float, ...]) -> dict[str, Any]:
+    """ControlNet counts its window in steps. This one holds the long steps whose middle is in the user's."""
+
+    def moved(edge: Any, margin: float) -> Any:
+        if isinstance(edge, list):
+            return [moved(each, margin) for each in edge]
+        return min(max((bisect(middles, edge) + margin) / len(middles), 0.0), 1.0)
+
+    margins = {"control_guidance_start": -0.25, "control_guidance_end": 0.25}  # so that start < end
+    return {name: moved(kwargs[name], margin) for name, margin in margins.items() if name in kwargs}
+
+
 def search_pass(call: Call, found: Scouted, latents: Tensor, plan: SearchPass, bar: Bar) -> Tensor:
     """z_t, by the pipeline's own loop: whatever conditions the video conditions the search."""
     pipe, taken = call.pipe, 0
     check_interrupt(pipe)  # the run would clear it
     advance, replaced = unsynchronised_step(pipe), {}
-    if plan.share and plan.table is not None:
-        short, long_step = plan.table.timesteps, table_step(plan.table, latents)
-        # ControlNet reads its guidance window off the length, so the pass keeps its share of that.
-        padding = short[-1:].expand(round(len(short) / plan.share) - len(short))
-        replaced = {"timesteps": torch.cat([short, padding]), "scale_model_input": lambda sample, _: sample}
+    overrides: dict[str, Any] = {name: None for name in (*CALLBACKS, "denoising_end") if name in call.kwargs}
+    if plan.middles and plan.table is not None:
+        long_step = table_step(plan.table, latents)
+        replaced = {"timesteps": plan.table.timesteps, "scale_model_input": lambda sample, _: sample}
+        overrides |= _control_window(call.kwargs, plan.middles)
 
         def advance(model_output: Tensor, timestep: Any, sample: Tensor, *args: Any, **kwargs: Any) -> Any:
             return SchedulerOutput(prev_sample=long_step(taken, model_output, sample))
@@ -70,7 +82,7 @@ def search_pass(call: Call, found: Scouted, latents: Tensor, plan: SearchPass, b
     getters |= constants(progress_bar=hidden_bar, decode_latents=decode_latents)
     z_t = None
     try:
-        call.run(getters, **{name: None for name in (*CALLBACKS, "denoising_end") if name in call.kwargs})
+        call.run(getters, **overrides)
     except Stop as stop:
         z_t = stop.latents
     # What a finished call would do: a feature cache must not carry over into the next pass.

@@ -85,14 +85,28 @@ def test_the_conditioning_reaches_the_search():
     assert not torch.allclose(first, second, rtol=0, atol=1e-4)
 
 
-def test_a_short_search_keeps_controlnets_window():
-    pipe, scales = fp.enable(controlled(), search_steps=4, iterations=1, **FASTEST), []
+@pytest.mark.parametrize(
+    ("start", "end", "want"),
+    [
+        (0.0, 0.5, [1, 1, 1, 1, 1, 0]),
+        (0.25, 1.0, [0, 0, 0, 1, 1, 1]),
+        (0.7, 0.9, [0] * 6),
+        (0.0, 0.01, [0] * 6),
+    ],
+)
+def test_a_short_search_keeps_controlnets_window(start, end, want):
+    """The six steps have their middles at 2, 7, 15, 26, 39 and 55% of the schedule."""
+    pipe, scales = fp.enable(controlled(), search_steps=6, iterations=1, **FASTEST), []
     pipe.controlnet.register_forward_pre_hook(
         lambda _, args, kwargs: scales.append(kwargs["conditioning_scale"]), with_kwargs=True
     )
-    settings = SETTINGS | {"num_inference_steps": 25, "control_guidance_end": 0.5}
+    settings = SETTINGS | {
+        "num_inference_steps": 25,
+        "control_guidance_start": start,
+        "control_guidance_end": end,
+    }
     fp.find_prior(pipe, "a cat", conditioning_frames=images(4), **settings)
-    assert scales == [1, 1, 1, 0]  # the pass covers 64% of the schedule
+    assert scales == want
 
 
 @captured
