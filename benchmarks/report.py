@@ -168,6 +168,7 @@ def measurements(results: Results) -> str:
         f"### {results.device}\n\n{versions}. Commits: {commits}.",
         videos(results),
         by_model(results, "first call", seconds),
+        by_model(results, "later call", seconds),
         by_model(
             results,
             "denoiser",

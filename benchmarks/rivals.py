@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._inductor.config
 
 import freqprior_fast as fp
 from benchmarks.timing import DEVICE, ON_GPU
@@ -62,13 +63,15 @@ def compiled(pipe: Any, mode: str) -> Iterator[Generate]:
     pipe = copy.copy(pipe)
     for part in (pipe.unet, pipe.vae):
         for parameter in part.parameters():
-            if parameter.ndim == 4:
-                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+            if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(parameter.ndim):
+                parameter.data = parameter.data.contiguous(memory_format=layout)
     unet, decoder = pipe.unet, pipe.vae.decoder
     compile_ = partial(torch.compile, mode=mode, fullgraph=True, dynamic=False)
     pipe.unet, pipe.vae.decoder = compile_(unet), compile_(decoder)
     try:
-        yield partial(_reference, pipe)
+        # Convolutions stay with cuDNN, so that compiling fits a part of the suite.
+        with torch._inductor.config.patch(max_autotune_conv_backends="ATEN"):
+            yield partial(_reference, pipe)
     finally:
         pipe.vae.decoder = decoder
         for parameter in [*unet.parameters(), *pipe.vae.parameters()]:

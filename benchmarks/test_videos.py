@@ -58,7 +58,8 @@ def test_video(benchmark, pipelines, short_video, name, rival):
     want = oracle and short_video(family, oracle)
     extra, made = {"packed_gb": packed_gb(pipe, family)} if rival == "ours" else {}, []
 
-    rounds = 3 if timing.ON_GPU and (rival in ("reference", "ours") or "compile" in rival) else 2
+    headline = rival == "reference" or "ours" in rival or "compile" in rival
+    rounds = (3 if timing.ON_GPU else 2) if headline else 1
 
     timing.start_memory()
     with RIVALS[rival](pipe) as generate:
