@@ -147,7 +147,7 @@ def sweep(results: Results) -> str:
         ]
         for case, r in results.cases("sweep").items()
     ]
-    return table(["AnimateDiff, 8 steps", "reference", "ours", "speed-up", "a first, 2-step call"], rows)
+    return table(["AnimateDiff, 4 steps", "reference", "ours", "speed-up", "a first, 2-step call"], rows)
 
 
 def interfaces(results: Results) -> str:

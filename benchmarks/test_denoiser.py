@@ -60,6 +60,6 @@ def test_denoiser(benchmark, pipelines, problem, name, row):
 
     error = distance(run(), want)
     assert error <= 2 * stock_error
-    timing.measure(benchmark, f"denoiser {name}", row, timing.captured(run) if level else run, 8)
+    timing.measure(benchmark, f"denoiser {name}", row, timing.captured(run) if level else run, 4)
     ceiling = flops / benchmark.stats.stats.median / timing.matmul_rate()
     benchmark.extra_info.update(error=float(f"{error:.3g}"), matmul_share=round(ceiling, 3))

@@ -1,6 +1,6 @@
 """What nobody tuned: other sizes, dtypes, schedulers and adapters.
 
-Videos here have 8 steps (5 + 5 + 8 calls), and the paper's size is among them for comparison.
+Videos here have 4 steps (2 + 2 + 4 calls), and the paper's size is among them for comparison.
 """
 
 import copy
@@ -96,6 +96,6 @@ def test_enabled_call(benchmark, pipelines, case, rival):
                 got, seconds = timing.stopwatch(lambda: short(generate))
                 assert distance(got, oracles[case]) < (0.3 if case == "bf16" else 0.05)
                 extra = {"new_shape_seconds": round(seconds, 1)}
-            run = partial(video, generate, **settings | {"num_inference_steps": 8})
+            run = partial(video, generate, **settings | {"num_inference_steps": 4})
             timing.measure(benchmark, f"sweep {case}", rival, run, 1, **extra)
         benchmark.extra_info.update(timing.peak_memory())

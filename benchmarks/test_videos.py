@@ -59,7 +59,7 @@ def test_video(benchmark, pipelines, short_video, name, rival):
     extra, made = {"packed_gb": packed_gb(pipe, family)} if rival == "ours" else {}, []
 
     headline = rival == "reference" or "ours" in rival or "compile" in rival
-    rounds = (3 if timing.ON_GPU else 2) if headline else 1
+    rounds = 2 if headline else 1
 
     timing.start_memory()
     with RIVALS[rival](pipe) as generate:
