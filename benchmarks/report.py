@@ -32,6 +32,10 @@ class Results:
                 found.setdefault(row["case"].removeprefix(prefix).strip(), {})[row["rival"]] = row
         return found
 
+    def videos(self, model: str) -> dict[str, Row]:
+        """Where torch.compile was not timed beside the others, its own process's warm video stands in."""
+        return self.cases("later call").get(model, {}) | self.cases("video").get(model, {})
+
 
 def load() -> list[Results]:
     """GPUs first."""
@@ -71,10 +75,11 @@ def times(slow: Row | None, fast: Row | None) -> str:
 
 
 def headline(results: Results) -> str:
-    videos = [results.cases("video").get(name, {}) for name in MODELS]
+    videos = [results.videos(name) for name in MODELS]
+    modes = sorted({row["rival"].split()[-1] for v in videos if (row := fastest(v, "compile"))})
     rows = {
         "reference FreqPrior": lambda v: v.get("reference"),
-        "reference under torch.compile": lambda v: fastest(v, "compile"),
+        f"reference under torch.compile ({', '.join(modes)})": lambda v: fastest(v, "compile"),
         "**freqprior-fast**": lambda v: v.get("ours"),
         "freqprior-fast, `search_steps=6` (approximate)": lambda v: v.get(APPROXIMATE),
         "a plain diffusers video, with no prior": lambda v: v.get("plain stock video"),
@@ -129,7 +134,7 @@ def kernels(results: Results) -> str:
 
 def refinement(results: Results) -> str:
     cases = results.cases("refine")
-    rivals = list(dict.fromkeys(rival for case in cases.values() for rival in case))
+    rivals = sorted({rival for case in cases.values() for rival in case}, key=lambda r: ("ref" not in r, r))
     return table(
         ["refinement", *rivals],
         [[case, *(seconds(r.get(name)) for name in rivals)] for case, r in cases.items()],
@@ -158,6 +163,7 @@ def interfaces(results: Results) -> str:
     rows += [
         [f"new process: {name}", seconds(row)] for name, row in results.cases("command").get("", {}).items()
     ]
+    rows += [[name, seconds(row)] for name, row in results.cases("overhead").get("", {}).items()]
     return table(["way in", "time"], rows)
 
 
@@ -182,78 +188,75 @@ def measurements(results: Results) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def targets(everything: list[Results]) -> str:
-    gpu, cpu = everything[0], everything[-1]
-    rows = []
+def _target(
+    name: str, target: float, values: Iterable[float | None], form: str = "{:.2f}x", settled: bool = True
+) -> list[str]:
+    """A row of the targets. One that is not `settled` has a faster rival still to be measured."""
+    found = sorted(value for value in values if value)
+    if not found:
+        return [name, form.format(target), MISSING, ""]
+    shown = " to ".join(dict.fromkeys(form.format(value) for value in (found[0], found[-1])))
+    verdict = "**missed**" if found[0] < target else "met" if settled else "open"
+    return [name, form.format(target), shown, verdict]
 
-    def add(name: str, target: float, values: Iterable[float | None], form: str = "{:.2f}x") -> None:
-        found = sorted(value for value in values if value)
-        shown = " to ".join(dict.fromkeys(form.format(value) for value in found[:1] + found[-1:])) or MISSING
-        rows.append(
-            [
-                name,
-                form.format(target),
-                shown,
-                "" if not found else "met" if found[0] >= target else "**missed**",
-            ]
-        )
 
-    for name, over_reference, over_compiled in [("animatediff", 2.3, 1.5), ("modelscope", 2.8, 1.6)]:
-        video, first = (gpu.cases(prefix).get(name, {}) for prefix in ("video", "first call"))
-        add(
-            f"{MODELS[name]} against the reference",
-            over_reference,
-            [ratio(video.get("reference"), video.get("ours"))],
-        )
-        add(
-            f"{MODELS[name]} against torch.compile",
-            over_compiled,
-            [ratio(fastest(video, "compile"), video.get("ours"))],
-        )
-        rival = fastest(video, "compile")
-        add(
-            f"{MODELS[name]}, first call against torch.compile's",
+def _model_targets(gpu: Results, name: str, over_reference: float, over_compiled: float) -> list[list[str]]:
+    video, first, title = gpu.videos(name), gpu.cases("first call").get(name, {}), MODELS[name]
+    reference, ours, compiled = video.get("reference"), video.get("ours"), fastest(video, "compile")
+    settled, short = fastest(video, "max-autotune") is not None, video.get(APPROXIMATE)
+    room = None
+    if reference and ours and "packed_gb" in ours:
+        room = (1.15 * reference["allocated_gb"] + ours["packed_gb"]) / ours["allocated_gb"]
+    rows = [
+        _target(f"{title} against the reference", over_reference, [ratio(reference, ours)]),
+        _target(f"{title} against torch.compile", over_compiled, [ratio(compiled, ours)], settled=settled),
+        _target(
+            f"{title}, first call against torch.compile's",
             3,
-            [ratio(rival and first.get(rival["rival"]), first.get("ours"))],
-        )
-    video = gpu.cases("video").get("animatediff", {})
-    add(
-        "`search_steps=6` against the reference", 3.4, [ratio(video.get("reference"), video.get(APPROXIMATE))]
+            [ratio(compiled and first.get(compiled["rival"]), first.get("ours"))],
+        ),
+        _target(f"{title}, memory allowance over our peak", 1, [room]),
+    ]
+    if name == "animatediff":
+        title += " with `search_steps=6`"
+        rows.append(_target(f"{title} against the reference", 3.4, [ratio(reference, short)]))
+        rows.append(_target(f"{title} against torch.compile", 2.2, [ratio(compiled, short)], settled=settled))
+    return rows
+
+
+def targets(everything: list[Results]) -> str:
+    gpu, cpu = (
+        next((r for r in everything if word in r.device), Results(word, {}, [])) for word in ("H100", "CPU")
     )
-    add(
-        "`search_steps=6` against torch.compile",
-        2.2,
-        [ratio(fastest(video, "compile"), video.get(APPROXIMATE))],
-    )
-    swept = {case: ratio(r.get("reference"), r.get("ours")) for case, r in gpu.cases("sweep").items()}
-    base = swept.pop("the paper's size", None)
-    add(
-        "untuned cases, share of the paper's speed-up",
-        0.8,
-        [value / base for value in swept.values() if value and base],
-        "{:.0%}",
-    )
+
+    def speed_ups(results: Results, prefix: str, ours: str, word: str = "") -> list[float | None]:
+        return [
+            ratio(r.get("reference"), r.get(ours))
+            for case, r in results.cases(prefix).items()
+            if word in case
+        ]
+
+    base = next(iter(speed_ups(gpu, "sweep the paper's size", "ours")), None)
+    untuned = [value / base for value in speed_ups(gpu, "sweep", "ours") if value and base]
     paper = [r for case, r in gpu.cases("refine").items() if case.startswith(PAPER_SHAPES)]
-    add("refinement at the paper's shapes", 10, [ratio(r.get("reference"), r.get("cuda")) for r in paper])
-    add("refinement against torch.compile", 2, [ratio(fastest(r, "compiled"), r.get("cuda")) for r in paper])
-    add(
-        "refinement at batch 64",
-        5,
-        [ratio(r.get("reference"), r.get("cuda")) for r in gpu.cases("refine batch64").values()],
-    )
-    add(
-        "memory-bound kernels, share of copy bandwidth",
-        0.75,
-        [r["ours"].get("bandwidth_share") for r in gpu.cases("kernel").values()],
-        "{:.0%}",
-    )
-    add(
-        "CPU: whole video",
-        1.15,
-        [ratio(r.get("reference"), r.get("ours")) for r in cpu.cases("video").values()],
-    )
-    supplied = [r for case, r in cpu.cases("refine").items() if "supplied" in case]
-    add("CPU: refinement, noise supplied", 3, [ratio(r.get("reference"), r.get("torch")) for r in supplied])
+    shares = [r["ours"].get("bandwidth_share") for r in gpu.cases("kernel").values()]
+    rows = [
+        *_model_targets(gpu, "animatediff", 2.3, 1.5),
+        *_model_targets(gpu, "modelscope", 2.8, 1.6),
+        _target("untuned cases, share of the paper's speed-up", 0.8, untuned, "{:.0%}"),
+        _target(
+            "refinement at the paper's shapes", 10, [ratio(r.get("reference"), r.get("cuda")) for r in paper]
+        ),
+        _target(
+            "refinement against torch.compile",
+            2,
+            [ratio(fastest(r, "compiled"), r.get("cuda")) for r in paper],
+        ),
+        _target("refinement at batch 64", 5, speed_ups(gpu, "refine batch64", "cuda")),
+        _target("memory-bound kernels, share of copy bandwidth", 0.75, shares, "{:.0%}"),
+        _target("CPU: whole video", 1.15, speed_ups(cpu, "video", "ours")),
+        _target("CPU: refinement, noise supplied", 3, speed_ups(cpu, "refine", "torch", "supplied")),
+    ]
     return table(["", "target", "measured", ""], rows)
 
 
@@ -262,7 +265,7 @@ def chart(results: Results, path: Path) -> None:
 
     figure = Figure(figsize=(8, 6), layout="constrained")
     for axes, (name, title) in zip(figure.subplots(2), MODELS.items(), strict=True):
-        rows = sorted(results.cases("video").get(name, {}).values(), key=lambda row: row["median"])
+        rows = sorted(results.videos(name).values(), key=lambda row: row["median"])
         colours = ["#d9622b" if row["rival"].startswith("ours") else "#9aa5b1" for row in rows]
         bars = axes.barh([row["rival"] for row in rows], [row["median"] for row in rows], color=colours)
         axes.bar_label(bars, fmt="%.2f", padding=3)

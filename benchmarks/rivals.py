@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch._inductor.config
+from diffusers.models.attention_processor import XFormersAttnProcessor
 
 import freqprior_fast as fp
 from benchmarks.timing import DEVICE, ON_GPU
@@ -48,9 +48,10 @@ def paper(pipe: Any) -> Iterator[Generate]:
 
 @contextmanager
 def with_xformers(pipe: Any) -> Iterator[Generate]:
-    """What `enable_xformers_memory_efficient_attention` gives users."""
+    """On all but the motion modules, whose 65,536 batch-heads at 512² are more than a grid's axis takes."""
     stock = pipe.unet.attn_processors
-    pipe.unet.enable_xformers_memory_efficient_attention()
+    switched = {name: XFormersAttnProcessor() for name in stock if "motion_modules" not in name}
+    pipe.unet.set_attn_processor(stock | switched)
     try:
         yield partial(_reference, pipe)
     finally:
@@ -69,9 +70,7 @@ def compiled(pipe: Any, mode: str) -> Iterator[Generate]:
     compile_ = partial(torch.compile, mode=mode, fullgraph=True, dynamic=False)
     pipe.unet, pipe.vae.decoder = compile_(unet), compile_(decoder)
     try:
-        # Convolutions stay with cuDNN, so that compiling fits a part of the suite.
-        with torch._inductor.config.patch(max_autotune_conv_backends="ATEN"):
-            yield partial(_reference, pipe)
+        yield partial(_reference, pipe)
     finally:
         pipe.vae.decoder = decoder
         for parameter in [*unet.parameters(), *pipe.vae.parameters()]:

@@ -12,6 +12,7 @@ from benchmarks import models, timing
 from benchmarks.rivals import RIVALS
 from freqprior_fast import reference
 from freqprior_fast.accuracy import distance
+from freqprior_fast.sampling.trace import nvtx_range
 
 PROMPT = "a red circle moving right"
 CLI = ["-m", "freqprior_fast"]
@@ -60,6 +61,15 @@ def test_command(benchmark, tmp_path, name):
     assert len(list(tmp_path.rglob("*.gif"))) == (
         8 if "--prompts" in arguments else int("--output" in arguments)
     )
+
+
+def test_nvtx_range(benchmark):
+    def run():
+        for step in range(1000):
+            with nvtx_range(f"step {step % 50}"):
+                pass
+
+    timing.measure(benchmark, "overhead", "an NVTX range, with no profiler", run, 20, calls=1000)
 
 
 @pytest.mark.parametrize("rival", ["reference", "find_prior", "search"])
