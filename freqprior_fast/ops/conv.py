@@ -4,10 +4,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freqprior_fast.ops import tiles, tuning
+from freqprior_fast.ops.linear import product
+
+_FEW_PIXELS = 128
 
 
 def convolve(x: Tensor, weight: Tensor, padding: tuple[int, int], stride: int = 1) -> Tensor:
     """The library's convolution. The permutations are views: it reads and writes channels-last memory."""
+    if x.is_cpu and x[..., 0].numel() <= _FEW_PIXELS:
+        # oneDNN reorders the weights at each call, which takes longer than this whole product.
+        windows = F.pad(x, (0, 0, padding[1], padding[1], padding[0], padding[0]))
+        windows = windows.unfold(1, weight.shape[1], stride).unfold(2, weight.shape[2], stride)
+        return product(windows.movedim(3, -1).flatten(3).contiguous(), weight.flatten(1), None)
     result = F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), None, stride, padding)
     return result.permute(0, 2, 3, 1).contiguous()
 

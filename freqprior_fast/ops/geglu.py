@@ -3,16 +3,15 @@
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from freqprior_fast.ops import tiles, tuning
-from freqprior_fast.ops.linear import as_image, rows
+from freqprior_fast.ops.linear import as_image, product, rows
 
 
 def geglu(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> Tensor:
-    value, gate = (F.linear(x, *half) for half in zip(weight.chunk(2), bias.chunk(2), strict=True))
-    return torch.mul(value, F.gelu(gate), out=out)
+    value, gate = zip(weight.chunk(2), bias.chunk(2), strict=True)
+    return torch.mul(product(x, *value), product(x, *gate, gelu=True), out=out)
 
 
 def fast_geglu(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> Tensor:

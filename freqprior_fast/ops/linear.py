@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from freqprior_fast.ops import cublaslt, tiles, tuning
@@ -19,9 +20,28 @@ def as_image(matrix: Tensor) -> Tensor:
     return matrix[None, None]
 
 
+def _suits_onednn(weight: Tensor) -> bool:
+    """On a CPU, oneDNN's product beats the BLAS that torch would call, once the weights are large."""
+    large = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= 1 << 16
+    return large and weight.is_contiguous() and torch.backends.mkldnn.is_available()
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
+    """x·weightᵀ + bias, or the GELU of that, as a new tensor."""
+    if _suits_onednn(weight):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu" if gelu else "none", [], "none")
+    result = F.linear(x, weight, bias)
+    return F.gelu(result) if gelu else result
+
+
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
+    if _suits_onednn(weight):
+        result = product(x, weight, bias)
+        if residual is not None:
+            return torch.add(result, residual, out=result if out is None else out)
+        return result if out is None else out.copy_(result)
     out = x.new_empty((*x.shape[:-1], len(weight))) if out is None else out
     if bias is None:
         torch.mm(rows(x), weight.T, out=rows(out))

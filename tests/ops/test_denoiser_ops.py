@@ -158,3 +158,28 @@ def test_attention_over_pixels_and_text(check, draw, queries, keys, dim):
 def test_frame_attention(check, draw, frames, pixels, dim):
     weight = draw(3 * 2 * dim, 72, std=0.1)
     check("frame_attention", draw(2, frames, 1, pixels, 72), weight, None, 2, by_head(weight, 2))
+
+
+@pytest.mark.parametrize("pixels", [3, 9])  # on either side of the CPU's switch to a plain product
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_cpus_convolution_is_torchs(pixels, stride):
+    x, weight = torch.randn(2, pixels, pixels + 1, 96), torch.randn(80, 3, 3, 96)
+    want = torch.conv2d(x.movedim(3, 1).double(), weight.movedim(3, 1).double(), None, stride, 1)
+    assert distance(TORCH.conv(x, weight, None, None, stride), want.movedim(1, 3)) < 1e-5
+
+
+@pytest.mark.parametrize("added", [False, True])
+def test_the_cpus_products_of_large_weights(added):
+    x, weight, bias = torch.randn(2, 5, 264)[..., 8:], torch.randn(512, 256) / 16, torch.randn(512)
+    residual, out = torch.randn(2, 5, 512) if added else None, torch.empty(2, 5, 520)[..., 8:]
+    want = x.double() @ weight.double().T + bias
+    for given in (None, out):
+        assert (
+            distance(TORCH.linear(x, weight, bias, residual, given), want + residual if added else want)
+            < 1e-5
+        )
+    assert distance(out, want + residual if added else want) < 1e-5
+    value, gate = want.chunk(2, -1)
+    assert (
+        distance(TORCH.geglu(x, weight, bias, out[..., :256]), value * torch.nn.functional.gelu(gate)) < 1e-5
+    )
