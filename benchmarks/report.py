@@ -274,14 +274,13 @@ def chart(results: Results, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def pages() -> dict[Path, str]:
-    """What each page with tables should say."""
-    from benchmarks import costs
+def pages(**more: str) -> dict[Path, str]:
+    """What each page should say, given the results files and any `more` tables."""
     from benchmarks.quality import tables
 
     everything = load()
     blocks = {
-        "costs": costs.table(),
+        **more,
         "headline": headline(everything[0]),
         "targets": targets(everything),
         "measurements": "\n\n".join(map(measurements, everything)),
@@ -300,6 +299,8 @@ def pages() -> dict[Path, str]:
 
 
 if __name__ == "__main__":
-    for page, text in pages().items():
+    from benchmarks import costs
+
+    for page, text in pages(costs=costs.table()).items():
         page.write_text(text)
     chart(load()[0], ROOT / "docs" / "speed.png")

@@ -76,7 +76,8 @@ def spilled_bytes(kernel):
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
         )
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+    # On sm_120, Triton 3.6's bulk copies are calls into the driver, which pass 8 bytes on the stack.
+    return int(re.search(r"STACK:(\d+)", usage)[1]) - 8 * (b"__cuda_syscall" in kernel.asm["cubin"])
 
 
 if __name__ == "__main__":

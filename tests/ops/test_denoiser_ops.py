@@ -183,3 +183,12 @@ def test_the_cpus_products_of_large_weights(added):
     assert (
         distance(TORCH.geglu(x, weight, bias, out[..., :256]), value * torch.nn.functional.gelu(gate)) < 1e-5
     )
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU runs its own form of the kernel in the tests above")
+def test_the_product_without_hoppers_copy_engine(monkeypatch, check, draw):
+    from freqprior_fast.kernels import target
+
+    monkeypatch.setattr(target, "gpu", lambda device: target.Gpu(80, 99 << 10, 2, interpreted=True))
+    check("conv", draw(2, 5, 7, 24), draw(40, 3, 3, 24, std=0.1), draw(40), draw(2, 5, 7, 40))
+    check("geglu", draw(1, 135, 40), draw(144, 40, std=0.2), draw(144), draw(1, 135, 80)[..., :72])
