@@ -21,7 +21,6 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from benchmarks import models
-from freqprior_fast.denoisers.fused import FusedModel
 from freqprior_fast.ops.table import TORCH, Ops
 
 
@@ -92,14 +91,11 @@ class Trace(TorchDispatchMode):
 
 
 def trace_fused(family: models.Family, unet: Any) -> list[Call]:
-    trace, model = Trace(), FusedModel(unet, kernels=False)
-    model.ops = Ops(*(trace.whole(op.name, getattr(TORCH, op.name)) for op in fields(Ops)))
-    latents, timestep, arguments = models.call_inputs(family, unet)
-    model.refresh(arguments, latents.shape, 2)
-    denoiser = model.bind(arguments, latents.shape, 2)
-    time = denoiser.embed(timestep[None])[0]
+    trace = Trace()
+    ops = Ops(*(trace.whole(op.name, getattr(TORCH, op.name)) for op in fields(Ops)))
+    call = models.fused_call(family, unet, ops)
     with trace:
-        denoiser(latents, time)
+        call()
     return trace.calls
 
 

@@ -19,6 +19,8 @@ from torch import Tensor, nn
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
 from freqprior_fast import demo
+from freqprior_fast.denoisers.fused import FusedModel
+from freqprior_fast.ops.table import Ops
 
 
 @dataclass(frozen=True)
@@ -135,3 +137,16 @@ def call_inputs(family: Family, unet: Any, frames: int = 16) -> tuple[Tensor, Te
     text = torch.randn(2, 77, family.text_width, **like)
     text = text.repeat_interleave(frames, 0) if family is ANIMATEDIFF else text
     return latents, torch.tensor(601, device=unet.device), {"encoder_hidden_states": text}
+
+
+def fused_call(
+    family: Family, unet: Any, ops: Ops, inputs: tuple[Tensor, Tensor, dict[str, Tensor]] | None = None
+) -> Callable[[], Tensor]:
+    """A guided call of the fused denoiser on `ops`, with all that precedes a step already done."""
+    latents, timestep, arguments = inputs or call_inputs(family, unet)
+    model = FusedModel(unet, kernels=False)
+    model.ops = ops
+    model.refresh(arguments, latents.shape, 2)
+    denoiser = model.bind(arguments, latents.shape, 2)
+    denoiser.load()
+    return partial(denoiser, latents, denoiser.embed(timestep[None])[0])

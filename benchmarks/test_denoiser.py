@@ -2,14 +2,13 @@
 
 import copy
 from dataclasses import fields, replace
-from functools import cache, partial
+from functools import cache
 
 import pytest
 import torch
 
 from benchmarks import costs, models, timing
 from freqprior_fast.accuracy import distance
-from freqprior_fast.denoisers.fused import FusedModel
 from freqprior_fast.ops.table import KERNELS, TORCH, Ops
 
 pytestmark = pytest.mark.gpu
@@ -51,12 +50,8 @@ def test_denoiser(benchmark, pipelines, problem, name, row):
         def run():
             return unet(both, timestep, **arguments).sample
     else:
-        model = FusedModel(unet, kernels=True)
-        model.ops = replace(TORCH, **{op: getattr(KERNELS, op) for op in OPS[: level - 2]})
-        model.refresh(arguments, latents.shape, 2)
-        denoiser = model.bind(arguments, latents.shape, 2)
-        denoiser.load()
-        run = partial(denoiser, latents, denoiser.embed(timestep[None])[0])
+        ops = replace(TORCH, **{op: getattr(KERNELS, op) for op in OPS[: level - 2]})
+        run = models.fused_call(family, unet, ops, (latents, timestep, arguments))
 
     error = distance(run(), want)
     assert error <= 2 * stock_error

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from freqprior_fast.kernels import target
+from freqprior_fast.kernels.launch import launch
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, tile: Tile) -> No
     whole = _padded(keys)
     tail = _padded(max(1, keys - whole // 2))
     parts = (whole // 2, tail) if tail < whole // 2 else (whole, 0)
-    attention_kernel[(batch * groups * heads * triton.cdiv(queries, tile.repeats * tile.queries),)](
+    launch(
+        attention_kernel,
+        batch * groups * heads * triton.cdiv(queries, tile.repeats * tile.queries),
         *(q, k, v, out, q.stride()[:3], k.stride()[:3], out.stride()[:3]),
         *(groups, heads, queries, keys, scale(dim), dim, tile.queries, *parts, tile.repeats),
         WIDEN=target.gpu(q.device).interpreted,

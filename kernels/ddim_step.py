@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from freqprior_fast.kernels.launch import launch
+
 CHANNELS, PIXELS = 4, 256  # a tile reads whole cache lines, whether `output` is channels-last or not
 
 
@@ -59,7 +61,9 @@ def ddim_step(
 ) -> None:
     output = output.flatten(3)
     batch, channels, frames, pixels = len(latents), *output.shape[1:]
-    ddim_step_kernel[(batch * triton.cdiv(channels, CHANNELS) * frames * triton.cdiv(pixels, PIXELS),)](
+    launch(
+        ddim_step_kernel,
+        batch * triton.cdiv(channels, CHANNELS) * frames * triton.cdiv(pixels, PIXELS),
         *(latents, output, noise, history, table, index),
         *(channels, frames, pixels, output.stride()[:3], batch * output.stride(0)),
         PIXEL_STRIDE=output.stride(3),

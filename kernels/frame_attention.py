@@ -11,6 +11,7 @@ from torch import Tensor
 from freqprior_fast.kernels import target
 from freqprior_fast.kernels.attention import dot, scale
 from freqprior_fast.kernels.descriptors import describe, opened
+from freqprior_fast.kernels.launch import launch
 from freqprior_fast.kernels.matmul import halves
 
 _ROWS = 128
@@ -87,7 +88,9 @@ def frame_attention(x: Tensor, by_head: Tensor, heads: int) -> Tensor:
     padded = max(16, triton.next_power_of_2(frames))
     tiles = videos * heads * triton.cdiv(pixels, _ROWS // padded)
     out = x.new_empty((videos, frames, pixels, heads * dim))
-    frame_attention_kernel[(min(tiles, (2 if narrow else 1) * gpu.multiprocessors),)](
+    launch(
+        frame_attention_kernel,
+        min(tiles, (2 if narrow else 1) * gpu.multiprocessors),
         describe(x.transpose(1, 2), [1, _ROWS // padded, padded, 64], gpu.tma),
         describe(by_head, [dim // 5 * 16, 64], gpu.tma),
         *(

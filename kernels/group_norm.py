@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from freqprior_fast.kernels import target
+from freqprior_fast.kernels.launch import launch
 
 _CHUNKS = 128
 
@@ -278,7 +279,9 @@ class Norm:
         assert self.whole_width
         out = self.x.new_empty((*self.x.shape[:2], len(self.weight)))
         width = max(64, triton.next_power_of_2(self.whole_width))
-        whole_groups_kernel[(len(out) * len(self.weight) // self.whole_width,)](
+        launch(
+            whole_groups_kernel,
+            len(out) * len(self.weight) // self.whole_width,
             *(
                 self.x,
                 self.skip,
@@ -314,11 +317,13 @@ class Norm:
         chunks = triton.cdiv(rows, summed)
         sums = self.x.new_empty((samples, slots, chunks, 2), dtype=torch.float32)
         inputs, sizes = (self.x, self.skip, self.shift, sums), (*self.sizes, slots, chunks)
-        group_sums_kernel[(columns * chunks,)](*inputs, *sizes, summed, ROWS=step // 4, **options)
+        launch(group_sums_kernel, columns * chunks, *inputs, *sizes, summed, ROWS=step // 4, **options)
 
         out = self.x.new_empty((samples, rows, channels))
         written = span(5 * waves * gpu.multiprocessors // columns)
-        group_norm_kernel[(columns * triton.cdiv(rows, written),)](
+        launch(
+            group_norm_kernel,
+            columns * triton.cdiv(rows, written),
             *(*inputs, self.weight, self.bias, out, *sizes, written, self.eps),
             ROWS=step,
             CHUNKS=8 if chunks <= 8 else _CHUNKS,

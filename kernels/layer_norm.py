@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from freqprior_fast.kernels.launch import launch
+
 
 @triton.jit(do_not_specialize=["rows", "pixels", "frames"])
 def layer_norm_kernel(
@@ -38,7 +40,9 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, pixels: int, eps: flo
     width = triton.next_power_of_2(channels)
     block = triton.cdiv(2048, width)
     out = x.new_empty(x.shape)
-    layer_norm_kernel[(triton.cdiv(rows, block),)](
+    launch(
+        layer_norm_kernel,
+        triton.cdiv(rows, block),
         *(x, weight, bias, out, rows, x.stride(0), pixels, len(bias), eps),
         CHANNELS=channels,
         WIDTH=width,

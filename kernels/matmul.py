@@ -17,6 +17,7 @@ from torch import Tensor
 from freqprior_fast.kernels import target
 from freqprior_fast.kernels.attention import dot
 from freqprior_fast.kernels.descriptors import describe, opened
+from freqprior_fast.kernels.launch import launch
 
 
 @dataclass(frozen=True)
@@ -251,7 +252,9 @@ def matmul(
     band = 16 if across > 16 else 1  # wide weights do not stay in the cache
     rows = weight.view(parts, width, -1)
     strip = [*box, min(tile.store, tile.tail or columns)]
-    matmul_kernel[(min(tiles, tile.resident * gpu.multiprocessors or tiles),)](
+    launch(
+        matmul_kernel,
+        min(tiles, tile.resident * gpu.multiprocessors or tiles),
         describe(x, [*box, tile.depth], tma),
         describe(rows, [parts, columns, tile.depth], tma),
         describe(rows if tile.tail else None, [1, tile.tail, tile.depth], tma),

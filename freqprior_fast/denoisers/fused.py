@@ -18,6 +18,7 @@ from freqprior_fast.denoisers.transformers import Layer, Transformer
 from freqprior_fast.denoisers.unet import UNet
 from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.ops.table import KERNELS, TORCH, Ops
+from freqprior_fast.ops.tuning import FirstRuns
 from freqprior_fast.protocol import Arguments
 
 _TEXT, _POOLED = "encoder_hidden_states", "added_cond_kwargs"
@@ -70,7 +71,10 @@ def _check_inputs(unet: UNet, arguments: Arguments, shape: tuple[int, ...], copi
 class FusedDenoiser:
     """Holds the text's keys and values. A row of `embed` holds every resnet's shift, side by side."""
 
-    def __init__(self, unet: UNet, ops: Ops, arguments: Arguments, copies: int) -> None:
+    def __init__(
+        self, unet: UNet, ops: Ops, arguments: Arguments, copies: int, first_runs: FirstRuns
+    ) -> None:
+        self._first_runs = first_runs
         self._unet, self._ops, self._arguments, self._copies = unet, ops, arguments, copies
         self._like = unet.time.first.weight
         resnets = [block for block in unet.blocks() if isinstance(block, Resnet)]
@@ -113,7 +117,8 @@ class FusedDenoiser:
             latents = latents.to(self._like.dtype)
             if self._unet.pooled:  # the halves of the batch differ from the first resnet on
                 latents = run.widen(latents)
-            return self._unet(latents, run, self._arguments.get(_SKIPS), self._arguments.get(_MIDDLE))
+            offsets = self._arguments.get(_SKIPS), self._arguments.get(_MIDDLE)
+            return self._first_runs(latents, lambda x: self._unet(x, run, *offsets))
 
 
 class FusedModel:
@@ -124,6 +129,7 @@ class FusedModel:
     def __init__(self, unet: nn.Module, *, kernels: bool) -> None:
         self.ops = KERNELS if kernels else TORCH
         self.packing = Packing(unet, _read, kernels)
+        self._kernels = kernels
 
     def refresh(self, arguments: Arguments, shape: tuple[int, ...], copies: int) -> Hashable:
         unet = self.packing.refresh(_lora_scale(self.packing.module, arguments))
@@ -132,4 +138,4 @@ class FusedModel:
 
     def bind(self, arguments: Arguments, shape: tuple[int, ...], copies: int) -> FusedDenoiser:
         assert self.packing.network is not None, "bind follows refresh"
-        return FusedDenoiser(self.packing.network, self.ops, arguments, copies)
+        return FusedDenoiser(self.packing.network, self.ops, arguments, copies, FirstRuns(self._kernels))

@@ -1,6 +1,7 @@
 """`AutoencoderKL`'s decoder on the fused blocks. It costs as much as a denoiser call."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -16,6 +17,7 @@ from freqprior_fast.denoisers.reader import Reader
 from freqprior_fast.denoisers.transformers import Attention
 from freqprior_fast.denoisers.unet import Blocks, run_blocks
 from freqprior_fast.ops.table import KERNELS, TORCH
+from freqprior_fast.ops.tuning import FirstRuns
 
 # Latent pixels decoded at a time: four frames of 512², which fill an H100 in a quarter of the memory.
 _CHUNK = 4 * 64 * 64
@@ -61,6 +63,7 @@ class FusedDecoder:
     def __init__(self, vae: nn.Module, *, kernels: bool) -> None:
         self.ops = KERNELS if kernels else TORCH
         self.packing = Packing(vae, _read, kernels)
+        self._first_runs = FirstRuns(kernels)
 
     def refresh(self) -> None:
         self.packing.refresh()
@@ -72,5 +75,6 @@ class FusedDecoder:
         frames = 1 if vae.use_slicing else max(1, _CHUNK // (z.shape[2] * z.shape[3]))
         with plain_mode(z.device):
             chunks = z.to(vae.dtype).permute(0, 2, 3, 1).contiguous().split(frames)
-            images = [run_blocks(blocks, chunk[None], Pass(self.ops, batch=1))[0] for chunk in chunks]
+            decode = partial(run_blocks, blocks, run=Pass(self.ops, batch=1))
+            images = [self._first_runs(chunk[None], decode)[0] for chunk in chunks]
             return torch.cat(images).permute(0, 3, 1, 2)

@@ -109,18 +109,17 @@ class TritonRefiner(KernelRefiner):
     def launch(
         self, z: Tensor, epsilon: Tensor | None, draws: Draws, weights: Weights, stream: int
     ) -> Tensor:
+        from freqprior_fast.kernels.launch import launch
         from freqprior_fast.kernels.refine import refine_blend, refine_prologue
 
         draws = draws.unbind(1) if isinstance(draws, Tensor) else draws
         count, batch, channels = len(self.tables), *z.shape[:2]
         size, bins, volumes = z.numel() // batch, self.tables.numel() // count, batch * channels
         parts = z.new_empty((count, *z.shape), dtype=torch.float32)
-        refine_prologue[(batch * -(-size // self.BLOCK),)](
-            parts, z, epsilon, *draws, *[d.stride(0) for d in draws], *weights, batch, size, count, self.BLOCK
-        )
+        operands = (parts, z, epsilon, *draws, *[d.stride(0) for d in draws], *weights)
+        launch(refine_prologue, batch * -(-size // self.BLOCK), *operands, batch, size, count, self.BLOCK)
         spectra = torch.fft.rfftn(parts, dim=FHW).contiguous()
         del parts
-        refine_blend[(volumes * -(-bins // self.BLOCK),)](
-            torch.view_as_real(spectra), self.tables, volumes, bins, count, self.BLOCK
-        )
+        operands = (torch.view_as_real(spectra), self.tables, volumes, bins, count, self.BLOCK)
+        launch(refine_blend, volumes * -(-bins // self.BLOCK), *operands)
         return torch.fft.irfftn(spectra[0], z.shape[-3:], FHW, norm="forward").to(z.dtype).contiguous()

@@ -11,15 +11,17 @@ import os
 import re
 import threading
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from freqprior_fast.memory import out_of_memory
 
+T = TypeVar("T")
 Candidates = Mapping[str, Callable[[], Tensor]]
 """Equivalent ways to compute one result, by name. Those of our own kernels start with "triton"."""
 
@@ -82,21 +84,43 @@ def microseconds(run: Callable[[], object], repeats: int = _REPEATS) -> float:
     return 1000 * start.elapsed_time(end) / repeats
 
 
+@contextlib.contextmanager
+def _may_decline(name: str) -> Iterator[None]:
+    """A library may turn a shape down only when it is called. A fault of ours must be seen."""
+    try:
+        yield
+    except RuntimeError as error:
+        if out_of_memory(error) or not name.startswith(_LIBRARIES):
+            raise
+
+
 def _measure(candidates: Candidates) -> dict[str, float]:
-    times = {}
+    times = dict.fromkeys(candidates, math.inf)
     for name, run in candidates.items():
-        try:
+        with _may_decline(name):
             times[name] = microseconds(run)
-        except RuntimeError as error:
-            # A library may turn a shape down only when it is called. A fault of ours must be seen.
-            if out_of_memory(error) or not name.startswith(_LIBRARIES):
-                raise
-            times[name] = math.inf
     # The close ones go again, so that one disturbance or a change of clock does not decide.
     close = [name for name in times if times[name] < 1.3 * min(times.values())]
     for name in close if len(close) > 1 else []:
         times[name] = min(times[name], microseconds(candidates[name]))
     return {name: round(time, 2) for name, time in times.items()}
+
+
+class FirstRuns:
+    """Before a network first meets a shape, compiles in parallel each kernel that it will launch or time."""
+
+    def __init__(self, kernels: bool) -> None:
+        self._kernels = kernels
+        self._seen: set[Hashable] = set()
+
+    def __call__(self, x: Tensor, network: Callable[[Tensor], T]) -> T:
+        """`network(x)`, which must have no side effects."""
+        if self._kernels and (case := (x.shape, x.dtype, x.device)) not in self._seen:
+            from freqprior_fast.kernels.launch import compile_ahead
+
+            compile_ahead(lambda: network(x))
+            self._seen.add(case)
+        return network(x)
 
 
 def run_fastest(problem: str, like: Tensor, candidates: Candidates) -> Tensor:
@@ -105,12 +129,20 @@ def run_fastest(problem: str, like: Tensor, candidates: Candidates) -> Tensor:
     Where time must not decide (in the interpreter, and in torch's deterministic mode), it is the first of
     our own kernels.
     """
-    if not like.is_cuda or len(candidates) == 1 or torch.are_deterministic_algorithms_enabled():
-        return candidates[min(candidates, key=lambda name: not name.startswith("triton"))]()
+    from freqprior_fast.kernels.launch import compiling
+
+    ours = candidates[min(candidates, key=lambda name: not name.startswith("triton"))]
+    if like.is_cpu or len(candidates) == 1 or torch.are_deterministic_algorithms_enabled():
+        return ours()
     problem = f"{problem} {like.dtype}"
     with _lock:
         known = timings(like.device)
         if not candidates.keys() <= known.get(problem, {}).keys():
+            if compiling.get():  # the libraries make their plans meanwhile
+                for name, run in candidates.items():
+                    with _may_decline(name):
+                        run()
+                return ours()
             known[problem] = _measure(candidates)
             _save(like.device)
     return candidates[min(candidates, key=known[problem].__getitem__)]()

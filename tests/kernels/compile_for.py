@@ -9,46 +9,17 @@ import pickle
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
+from triton.runtime.cache import get_cache_manager
 
-from freqprior_fast.kernels import target
-from freqprior_fast.ops import tuning
+from benchmarks.offline import pretend
+from freqprior_fast.kernels.launch import compile_ahead, compiling
 from freqprior_fast.ops.ddim_step import COLUMNS, ddim_step
 from freqprior_fast.ops.refine import TritonRefiner
 from freqprior_fast.ops.table import KERNELS
-
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}
-
-
-def pretend(capability):
-    """From here on, a launch compiles for that GPU and runs nothing. Returns the kernels, as they come."""
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
-    triton.runtime.driver.set_active(driver)
-    target.gpu = lambda device: target.Gpu(capability, SHARED_BYTES[capability], 132)
-    kernels, launch = {}, JITFunction.run
-
-    def compile_only(self, *args, grid, warmup, **kwargs):
-        assert len(grid) == 1  # a grid's other axes stop at 65,535
-        kernel = launch(self, *args, grid=grid, warmup=True, **kwargs)
-        kernels[kernel.hash] = kernel
-
-    def run_ours(problem, like, candidates):
-        ours = [run for name, run in candidates.items() if name.startswith(("triton", "separate", "cudnn"))]
-        return [run() for run in ours or [candidates["torch"]]][0]  # noqa: RUF015 (all must run)
-
-    JITFunction.run, tuning.run_fastest = compile_only, run_ours
-    return kernels
 
 
 def launch_the_rest():
@@ -71,28 +42,24 @@ def launch_the_rest():
 
 
 def spilled_bytes(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        Path(cubin.name).write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
-        )
+    cubin = get_cache_manager(kernel.hash).get_file(f"{kernel.name}.cubin")
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     # On sm_120, Triton 3.6's bulk copies are calls into the driver, which pass 8 bytes on the stack.
-    return int(re.search(r"STACK:(\d+)", usage)[1]) - 8 * (b"__cuda_syscall" in kernel.asm["cubin"])
+    return int(re.search(r"STACK:(\d+)", usage)[1]) - 8 * (b"__cuda_syscall" in Path(cubin).read_bytes())
+
+
+def launch_all():
+    for op, args, kwargs in pickle.loads(Path(sys.argv[1]).read_bytes()):
+        getattr(KERNELS, op)(*args, **kwargs)
+    launch_the_rest()
 
 
 if __name__ == "__main__":
     kernels = pretend(int(sys.argv[2]))
-    for op, args, kwargs in pickle.loads(Path(sys.argv[1]).read_bytes()):
-        getattr(KERNELS, op)(*args, **kwargs)
-    launch_the_rest()
-    for kernel in kernels.values():
-        print(
-            json.dumps(
-                {
-                    "name": kernel.name,
-                    "spilled": spilled_bytes(kernel),
-                    "shared": kernel.metadata.shared,
-                    "warps": kernel.metadata.num_warps,
-                }
-            )
-        )
+    compile_ahead(launch_all)
+    # A real first run would now compile nothing.
+    triton.knobs.runtime.jit_cache_hook = lambda repr, **_: sys.exit(f"not compiled ahead: {repr}")
+    compiling.set(True)
+    launch_all()
+    for kernel in kernels:
+        print(json.dumps({"name": kernel.name, "spilled": spilled_bytes(kernel), "shared": kernel.shared}))

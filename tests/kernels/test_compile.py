@@ -13,8 +13,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from benchmarks import costs, models
+from benchmarks.offline import SHARED_BYTES
 from freqprior_fast.ops.table import TORCH
-from tests.kernels.compile_for import SHARED_BYTES
 
 ROOT = Path(__file__).parents[2]
 

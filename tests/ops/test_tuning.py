@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from freqprior_fast.kernels.launch import compile_ahead, compiling
 from freqprior_fast.ops import tuning
 
-LIKE = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 0), dtype=torch.float16)
+LIKE = SimpleNamespace(is_cpu=False, device=torch.device("cuda", 0), dtype=torch.float16)
 
 
 @pytest.fixture
@@ -59,3 +60,36 @@ def test_deterministic_mode_times_nothing(timed, monkeypatch):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     assert tuning.run_fastest("problem", LIKE, {"torch": lambda: 1, "triton": lambda: 7}) == 7
     assert not timed
+
+
+def test_compiling_ahead_tries_each_candidate_of_a_new_problem_and_times_none(timed):
+    tried = []
+    candidates = {
+        "torch": lambda: tried.append("torch") or 5,
+        "cudnn": failing("no plan"),
+        "triton a": lambda: tried.append("a") or 9,
+        "triton b": lambda: tried.append("b") or 2,
+    }
+    compile_ahead(lambda: tuning.run_fastest("problem", LIKE, candidates))
+    assert set(tried) == {"torch", "a", "b"} and not timed
+    assert tuning.run_fastest("problem", LIKE, candidates) == 2
+    tried.clear()
+    compile_ahead(lambda: tuning.run_fastest("problem", LIKE, candidates))
+    assert tried == ["b"]
+
+
+def test_a_network_is_rehearsed_once_for_each_shape():
+    first_runs, passes = tuning.FirstRuns(kernels=True), []
+    for size in (1, 1, 2, 1):
+        assert first_runs(torch.ones(size), lambda x: passes.append(compiling.get()) or len(x)) == size
+    assert passes == [True, False, False, True, False, False]
+
+
+def test_kernels_run_again_after_ctrl_c_in_a_rehearsal():
+    def interrupted(x):
+        raise KeyboardInterrupt
+
+    first_runs = tuning.FirstRuns(kernels=True)
+    with pytest.raises(KeyboardInterrupt):
+        first_runs(torch.ones(1), interrupted)
+    assert first_runs(torch.ones(1), lambda x: compiling.get()) is False
