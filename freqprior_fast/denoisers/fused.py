@@ -4,24 +4,22 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from diffusers import UNet3DConditionModel, UNetMotionModel
 from torch import Tensor, nn
 
 from freqprior_fast.denoisers.animatediff import read_animatediff
-from freqprior_fast.denoisers.convolutions import Resnet
-from freqprior_fast.denoisers.layers import Linear, Pass
+from freqprior_fast.denoisers.conditioning import Conditioning
 from freqprior_fast.denoisers.modelscope import read_modelscope
 from freqprior_fast.denoisers.packing import Packing, plain_mode
 from freqprior_fast.denoisers.reader import Reader
-from freqprior_fast.denoisers.transformers import Layer, Transformer
-from freqprior_fast.denoisers.unet import UNet
+from freqprior_fast.denoisers.transformers import Attention, sublayers
+from freqprior_fast.denoisers.unet import UNet, check_frames
 from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.ops.table import KERNELS, TORCH, Ops
 from freqprior_fast.ops.tuning import FirstRuns
 from freqprior_fast.protocol import Arguments
 
-_TEXT, _POOLED = "encoder_hidden_states", "added_cond_kwargs"
+_TEXT, _ADDED, _IMAGES = "encoder_hidden_states", "added_cond_kwargs", "image_embeds"
 _SKIPS, _MIDDLE = "down_block_additional_residuals", "mid_block_additional_residual"
 
 
@@ -30,15 +28,11 @@ def _read(reader: Reader, module: Any) -> UNet:
     return (read_animatediff if type(module) is UNetMotionModel else read_modelscope)(reader, module)
 
 
-def _layers(unet: UNet) -> list[Layer]:
-    return [layer for block in unet.blocks() if isinstance(block, Transformer) for layer in block.layers]
-
-
 def _lora_scale(module: nn.Module, arguments: Arguments) -> float:
     """The per-call LoRA scale, once every argument is known to be one that the fused pass reads."""
     extras = dict(arguments.get("cross_attention_kwargs") or {})
     scale = extras.pop("scale", 1.0)
-    known = (_TEXT, _POOLED, _SKIPS, _MIDDLE, "cross_attention_kwargs")
+    known = (_TEXT, _ADDED, _SKIPS, _MIDDLE, "cross_attention_kwargs")
     if unknown := [
         *extras,
         *(name for name, value in arguments.items() if value is not None and name not in known),
@@ -53,8 +47,8 @@ def _check_inputs(unet: UNet, arguments: Arguments, shape: tuple[int, ...], copi
     prompts = videos * frames if unet.prompt_per_frame else videos
     if not isinstance(text, Tensor) or text.ndim != 3 or len(text) != prompts:
         raise UnsupportedError(f"the fused denoiser needs {_TEXT} as one tensor of {prompts} prompts")
-    if unet.pooled and not {"text_embeds", "time_ids"} <= (arguments.get(_POOLED) or {}).keys():
-        raise UnsupportedError(f"this UNet needs text_embeds and time_ids in {_POOLED}")
+    if unet.pooled and not {"text_embeds", "time_ids"} <= (arguments.get(_ADDED) or {}).keys():
+        raise UnsupportedError(f"this UNet needs text_embeds and time_ids in {_ADDED}")
     skips = arguments.get(_SKIPS)
     if skips is not None and len(skips) != len(unet.down):
         raise UnsupportedError(
@@ -63,56 +57,56 @@ def _check_inputs(unet: UNet, arguments: Arguments, shape: tuple[int, ...], copi
     offsets = [*(skips or ()), arguments.get(_MIDDLE)]
     if any(t is not None and (len(t) != videos * frames or t.dtype != like.dtype) for t in offsets):
         raise UnsupportedError(f"the fused denoiser needs a {like.dtype} ControlNet residual for each frame")
-    tables = [len(layer.norms[0].bias) for layer in _layers(unet) if layer.norms[0].positional]
-    if frames > min(tables, default=frames):
-        raise UnsupportedError(f"the motion module has {min(tables)} positions, too few for {frames} frames")
+    check_frames(unet.blocks(), frames)
+    attentions = [attention for _, attention in sublayers(unet.blocks())]
+    if any(videos % attention.pag_parts for attention in attentions if attention.pag_parts):
+        raise UnsupportedError(f"PAG's processors cannot share out a batch of {videos} videos")
+    _check_images(unet, attentions, arguments, videos)
+
+
+def _check_images(unet: UNet, attentions: list[Attention], arguments: Arguments, videos: int) -> None:
+    images = (arguments.get(_ADDED) or {}).get(_IMAGES) if unet.images else []
+    if not isinstance(images, list) or not all(isinstance(t, Tensor) and len(t) == videos for t in images):
+        raise UnsupportedError(
+            f"this UNet needs {_IMAGES} in {_ADDED}, as a list of tensors of {videos} rows"
+        )
+    if any(len(attention.prompts) != 1 + len(images) for attention in attentions if attention.prompts):
+        raise UnsupportedError(
+            f"not every cross-attention has an IP-Adapter for each of {len(images)} images"
+        )
 
 
 class FusedDenoiser:
-    """Holds the text's keys and values. A row of `embed` holds every resnet's shift, side by side."""
+    """A row of `embed` holds every resnet's shift, side by side."""
 
     def __init__(
         self, unet: UNet, ops: Ops, arguments: Arguments, copies: int, first_runs: FirstRuns
     ) -> None:
-        self._first_runs = first_runs
         self._unet, self._ops, self._arguments, self._copies = unet, ops, arguments, copies
+        self._first_runs = first_runs
         self._like = unet.time.first.weight
-        resnets = [block for block in unet.blocks() if isinstance(block, Resnet)]
-        self._times = {resnet: resnet.time for resnet in resnets if isinstance(resnet.time, Linear)}
-        self._texts = {layer.second: layer.second.text for layer in _layers(unet) if layer.second.text}
-        with plain_mode(self._like.device):
-            self._projected: dict[object, Tensor] = {
-                attention: self._like.new_empty((*arguments[_TEXT].shape[:2], len(linear.weight)))
-                for attention, linear in self._texts.items()
-            }
+        self._conditioning = Conditioning(unet.blocks())
 
     def load(self) -> None:
         with plain_mode(self._like.device):
-            text = self._arguments[_TEXT].to(self._like).contiguous()
-            for attention, linear in self._texts.items():
-                TORCH.linear(text, linear.weight, linear.bias, out=self._projected[attention])
+            prompts = [self._arguments[_TEXT].to(self._like)]
+            if images := self._unet.images:
+                tokens = images.module([each.to(self._like) for each in self._arguments[_ADDED][_IMAGES]])
+                prompts += [each.flatten(1, -2) for each in tokens]
+            self._conditioning.load([each.contiguous() for each in prompts])
 
     def embed(self, timesteps: Tensor) -> Tensor:
         with plain_mode(self._like.device):
             time, pooled = self._unet.time, self._unet.pooled
             embedding = time(time.sinusoids(timesteps))[:, None]
             if pooled:
-                text, sizes = (self._arguments[_POOLED][name] for name in ("text_embeds", "time_ids"))
+                text, sizes = (self._arguments[_ADDED][name] for name in ("text_embeds", "time_ids"))
                 features = [text.to(self._like), pooled.sinusoids(sizes.flatten()).view(len(text), -1)]
                 embedding = embedding + pooled(torch.cat(features, -1))
-            embedding = F.silu(embedding)
-            return torch.cat(
-                [F.linear(embedding, each.weight, each.bias) for each in self._times.values()], -1
-            )
+            return self._conditioning.shifts(embedding)
 
     def __call__(self, latents: Tensor, time: Tensor) -> Tensor:
-        shifts = time.contiguous().split([len(linear.weight) for linear in self._times.values()], -1)
-        run = Pass(
-            self._ops,
-            self._copies * len(latents),
-            dict(zip(self._times, shifts, strict=True)),
-            self._projected,
-        )
+        run = self._conditioning.start(self._ops, self._copies * len(latents), time)
         with plain_mode(self._like.device):
             latents = latents.to(self._like.dtype)
             if self._unet.pooled:  # the halves of the batch differ from the first resnet on

@@ -1,6 +1,6 @@
 """Single layers with packed weights, and the state of one forward pass. Videos are (B, F, H, W, C)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -10,17 +10,18 @@ from diffusers.models.embeddings import SinusoidalPositionalEmbedding
 from torch import Tensor, nn
 
 from freqprior_fast.denoisers.reader import Reader
+from freqprior_fast.denoisers.stock import fingerprint
 from freqprior_fast.ops.table import Ops
 
 
 @dataclass(frozen=True)
 class Pass:
-    """What the blocks read besides their input. `time` and `text` are keyed by the block that wants them."""
+    """What the blocks read besides their input. The mappings are keyed by the block that wants them."""
 
     ops: Ops
     batch: int
     time: Mapping[object, Tensor] = field(default_factory=dict)
-    text: Mapping[object, Tensor] = field(default_factory=dict)
+    prompts: Mapping[object, Sequence[Tensor]] = field(default_factory=dict)
 
     def widen(self, x: Tensor) -> Tensor:
         """Both halves of a guided batch are equal until they meet their prompts, and until then run once."""
@@ -29,6 +30,19 @@ class Pass:
 
 class Block(Protocol):
     def __call__(self, x: Tensor, run: Pass) -> Tensor: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Borrowed:
+    """A part that runs once a prompt and not once a step, so the module's own code serves."""
+
+    module: nn.Module
+    digest: int  # changes with all that decides the shapes of its results
+
+    @classmethod
+    def read(cls, reader: Reader, module: Any) -> Self:
+        reader.take_whole(module)
+        return cls(module, hash(fingerprint(module, {})))
 
 
 def read_matrix(reader: Reader, module: Any) -> tuple[Tensor, Tensor | None]:

@@ -41,6 +41,4 @@ def read_modelscope(reader: Reader, module: Any) -> UNet:
         middle += _transformers(reader, block, index - 1) if index else ()
         middle += [Resnet.read(reader, resnet), TemporalConvs.read(reader, convs)]
     stem = (Transformer.read(reader, module.transformer_in, over_frames=True),)
-    return UNet.read(
-        reader, module, _stages, stem=stem, middle=tuple(middle), pooled=None, prompt_per_frame=False
-    )
+    return UNet.read(reader, module, _stages, stem=stem, middle=tuple(middle), prompt_per_frame=False)

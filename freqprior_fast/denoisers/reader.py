@@ -59,6 +59,15 @@ class Reader:
         self._taken.add(module)
         return module
 
+    def take_whole(self, module: nn.Module) -> None:
+        """Claim `module` and all its layers, which will run as they are, without the call's LoRA scale."""
+        for layer in module.modules():
+            if self._lora_scale != 1 and type(layer).__module__.startswith("peft."):
+                self.refuse(layer, "has a LoRA with a per-call scale")
+            for name, _ in layer.named_parameters(recurse=False):
+                self.tensor(layer, name)
+            self.take(layer, type(layer))
+
     def check_code(self, module: nn.Module, runner: object) -> None:
         """Refuse `module` if `runner`, itself or its processor, is patched or has a patched class."""
         kind = type(runner)

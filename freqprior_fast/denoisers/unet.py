@@ -1,6 +1,6 @@
 """The U that AnimateDiff and ModelScope share: its blocks in order, and the skips between them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -11,8 +11,11 @@ from diffusers.models.embeddings import TimestepEmbedding, Timesteps, get_timest
 from torch import Tensor, nn
 
 from freqprior_fast.denoisers.convolutions import Resnet, Upsample, read_downsample
-from freqprior_fast.denoisers.layers import Block, GroupNorm, Linear, NarrowConv, Pass
+from freqprior_fast.denoisers.freeu import FreeU
+from freqprior_fast.denoisers.layers import Block, Borrowed, GroupNorm, Linear, NarrowConv, Pass
 from freqprior_fast.denoisers.reader import Reader
+from freqprior_fast.denoisers.transformers import sublayers
+from freqprior_fast.errors import UnsupportedError
 
 Blocks = tuple[Block, ...]
 Stages = Callable[[Reader, Any], Iterator[tuple[Resnet, Blocks]]]
@@ -45,6 +48,7 @@ class Embedding:
 
 @dataclass(frozen=True, eq=False)
 class UpStage:
+    freeu: FreeU | None
     resnet: Resnet
     blocks: Blocks
     upsample: Upsample | None
@@ -56,10 +60,27 @@ def run_blocks(blocks: Blocks, x: Tensor, run: Pass) -> Tensor:
     return x
 
 
+def read_down(reader: Reader, module: Any, stages: Stages, stem: Blocks) -> tuple[Blocks, ...]:
+    """The way down from `conv_in`, in groups of blocks that each leave a skip."""
+    down: list[Blocks] = [(NarrowConv.read(reader, module.conv_in), *stem)]
+    for block in module.down_blocks:
+        down += [(resnet, *blocks) for resnet, blocks in stages(reader, block)]
+        if block.downsamplers is not None:
+            down.append(tuple(map(partial(read_downsample, reader), block.downsamplers)))
+    return tuple(down)
+
+
+def check_frames(blocks: Iterable[Block], frames: int) -> None:
+    positions = min((len(norm.bias) for norm, _ in sublayers(blocks) if norm.positional), default=frames)
+    if frames > positions:
+        raise UnsupportedError(f"the motion module has {positions} positions, too few for {frames} frames")
+
+
 @dataclass(frozen=True, eq=False)
 class UNet:
     time: Embedding
     pooled: Embedding | None  # SDXL's pooled prompt and image size
+    images: Borrowed | None  # turns IP-Adapter's image embeddings into tokens
     down: tuple[Blocks, ...]  # each leaves a skip
     middle: Blocks
     up: tuple[UpStage, ...]  # each takes a skip
@@ -75,24 +96,16 @@ class UNet:
         *,
         stem: Blocks,
         middle: Blocks,
-        pooled: Embedding | None,
+        pooled: Embedding | None = None,
+        images: Borrowed | None = None,
         prompt_per_frame: bool,
     ) -> Self:
-        for block in module.up_blocks:
-            if all(vars(block).get(name) for name in ("s1", "s2", "b1", "b2")):
-                reader.refuse(block, "has FreeU enabled")
-        down: list[Blocks] = [(NarrowConv.read(reader, module.conv_in), *stem)]
-        for block in module.down_blocks:
-            down += [(resnet, *blocks) for resnet, blocks in stages(reader, block)]
-            if block.downsamplers is not None:
-                down.append(tuple(map(partial(read_downsample, reader), block.downsamplers)))
-        up = []
+        down, up = read_down(reader, module, stages, stem), []
         for block in module.up_blocks:
             *early, last = stages(reader, block)
-            up += [UpStage(*stage, None) for stage in early]
-            up.append(
-                UpStage(*last, Upsample.read(reader, block.upsamplers[0]) if block.upsamplers else None)
-            )
+            freeu = FreeU.read(reader, block)
+            upsample = Upsample.read(reader, block.upsamplers[0]) if block.upsamplers else None
+            up += [*(UpStage(freeu, *stage, None) for stage in early), UpStage(freeu, *last, upsample)]
         if len(up) != len(down) or up[-1].upsample or not all(stage.resnet.shortcut for stage in up):
             reader.refuse(module, "has unusual skip connections")
         head = (
@@ -101,7 +114,7 @@ class UNet:
         )
         time = Embedding.read(reader, module.time_proj, module.time_embedding)
         reader.finish(module)
-        return cls(time, pooled, tuple(down), middle, tuple(up), head, prompt_per_frame)
+        return cls(time, pooled, images, down, middle, tuple(up), head, prompt_per_frame)
 
     def blocks(self) -> Iterator[Block]:
         for blocks in (*self.down, self.middle, *((stage.resnet, *stage.blocks) for stage in self.up)):
@@ -122,7 +135,9 @@ class UNet:
             skips.append(offset(x, by))
         x = offset(run_blocks(self.middle, x, run), middle_offset)
         for stage in self.up:
-            x = run_blocks(stage.blocks, stage.resnet(x, run, skips.pop()), run)
+            x, skip = stage.freeu(x, skips.pop()) if stage.freeu else (x, skips.pop())
+            x = run_blocks(stage.blocks, stage.resnet(x, run, skip), run)
+            del skip
             if stage.upsample:
                 x = stage.upsample(x, run, skips[-1].shape[2:4])
         return run_blocks(self.head, x, run).permute(0, 4, 1, 2, 3)

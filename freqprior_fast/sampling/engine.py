@@ -53,8 +53,11 @@ class Engine:
         runners[slot] = make()
         return runners[slot]
 
-    def discard(self, unwanted: Callable[[Runner], bool]) -> None:
-        self._runners = {slot: runner for slot, runner in self._runners.items() if not unwanted(runner)}
+    def discard(self, unwanted: Callable[[Runner], bool]) -> int:
+        """Returns how many runners went."""
+        before = self._runners
+        self._runners = {slot: runner for slot, runner in before.items() if not unwanted(runner)}
+        return len(before) - len(self._runners)
 
     def release(self) -> None:
         if self.device is None or not (self._runners or self._kept):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,14 +20,15 @@ from freqprior_fast.sampling.table import StepTable
 from freqprior_fast.sampling.trace import Clock, Pace, Report
 
 T = TypeVar("T")
-Path = Literal["denoiser", "backend", "cuda_graph", "decoder"]
-"""The fast paths, by the option that chooses each. The decoder has none, and is always automatic."""
+Path = Literal["denoiser", "backend", "cuda_graph", "decoder", "controlnet"]
+"""The fast paths, by the option that chooses each. The last two have none, and are always automatic."""
 
 _FASTER: dict[Path, str] = {
     "denoiser": "the fused denoiser",
     "backend": "the step kernel",
     "cuda_graph": "CUDA graphs",
     "decoder": "the fused VAE decoder",
+    "controlnet": "the fused ControlNet",
 }
 
 
@@ -69,9 +70,11 @@ class Session:
         self._steps: list[tuple[str, bool]] = []  # each denoiser call's model, and whether it was replayed
         self._captures = 0
         self._short_of_memory = False
+        self._unsteady = False
         self._runner: Runner | None = None
         self._layout: Hashable = None
         self._loaded: list[Tensor] = []
+        self._trusted: dict[str, Any] = {}
         self.used_backend(choice.name, choice.reasons)
         if device.type != "cuda":
             self._note_no_gpu()
@@ -112,7 +115,13 @@ class Session:
 
     def distrust(self) -> None:
         """Foreign code has run: reread the weights and the arguments before the next denoiser call."""
-        self._runner = None
+        self._runner, self._trusted = None, {}
+
+    def while_trusted(self, name: str, make: Callable[[], T]) -> T:
+        """What `make` derives from a model's weights, kept until the next `distrust`."""
+        if name not in self._trusted:
+            self._trusted[name] = make()
+        return self._trusted[name]
 
     @torch.no_grad()
     def prepare(self, request: Request) -> None:
@@ -160,7 +169,7 @@ class Session:
                     raise
                 self._short_of_memory |= lean
             # Out here, the traceback no longer holds the failed attempt's tensors.
-            self._runner = None
+            self.distrust()
             release_all(self.device)
             self.fallbacks["caches: memory ran short, so they were dropped"] = None
         return work()
@@ -197,7 +206,7 @@ class Session:
             raise UnsupportedError(f"{path}={choice!r} cannot run: {reason}. Pass {path}='auto'.")
         self.fallbacks[f"{_FASTER[path]}: {reason}"] = None
 
-    def _affords(self, path: Path) -> bool:
+    def affords(self, path: Path) -> bool:
         """Whether there is memory for `path`. An explicit choice is always tried."""
         if self._short_of_memory and getattr(self.options, path, "auto") == "auto":
             self.pass_over(path, "memory ran short")
@@ -224,7 +233,7 @@ class Session:
         return self._runner
 
     def _fused_runner(self, request: Request) -> Runner | None:
-        if self.options.denoiser == "stock" or not self._affords("denoiser"):
+        if self.options.denoiser == "stock" or not self.affords("denoiser"):
             return None
         try:
             if isinstance(fused := self._models.fused, str):
@@ -236,7 +245,8 @@ class Session:
             self.pass_over("denoiser", str(reason))
             return None
         # Stale runners of other shapes would keep the old packed weights alive.
-        self.engine.discard(lambda other: other.model is model and other.key[0] != key)
+        if self.engine.discard(lambda other: other.model is model and other.key[0] != key):
+            self._note_change()
         runner = cache(partial(self._kept_runner, model, key, request, self._wants_graph()))
 
         def oracle() -> Tensor:
@@ -256,7 +266,14 @@ class Session:
         return self._passing_runner(request)
 
     def _wants_graph(self) -> bool:
-        return bool(self.options.cuda_graph) and self._recorder is not None and self._affords("cuda_graph")
+        wanted = bool(self.options.cuda_graph) and self._recorder is not None and not self._unsteady
+        return wanted and self.affords("cuda_graph")
+
+    def _note_change(self) -> None:
+        """What changed once in a call may change at every step, and a capture costs several steps."""
+        if self._steps and self.options.cuda_graph == "auto" and self._wants_graph():
+            self._unsteady = True
+            self.pass_over("cuda_graph", "the model changed in the middle of the call")
 
     def _passing_runner(self, request: Request) -> Runner:
         """Eager, and on the user's very arguments, which their hooks and processors may write to."""
@@ -269,10 +286,10 @@ class Session:
         full_key = (key, graphs.ambient_settings(self.device) if graph else None)
         runner = self.engine.find(slot)
         stale = runner is not None and runner.key != full_key
-        if stale and graph and self._steps and self.options.cuda_graph == "auto":
-            # What changed once may change at every step, and a capture costs several steps.
-            self.pass_over("cuda_graph", "the model changed in the middle of the call")
-            return self._kept_runner(model, key, request, False)
+        if stale and graph:
+            self._note_change()
+            if self._unsteady:
+                return self._kept_runner(model, key, request, False)
         if runner is None or stale:
             del runner
             recorder = self._recorder(self.device) if graph and self._recorder else None

@@ -31,7 +31,7 @@ CHANGES = {
     "processor Mine": lambda unet: attention(unet).set_processor(type("Mine", (AttnProcessor2_0,), {})()),
     "norm_q is an extra LayerNorm": lambda unet: setattr(attention(unet), "norm_q", nn.LayerNorm(16)),
     "replaced _conv_forward": lambda unet: setattr(unet.conv_in, "_conv_forward", print),
-    "FreeU": lambda unet: unet.enable_freeu(0.9, 0.2, 1.2, 1.4),
+    "FreeU": lambda unet: unet.enable_freeu(torch.tensor(0.9), 0.2, 1.2, 1.4),
     "padding_mode='circular'": lambda unet: setattr(unet.conv_out, "padding_mode", "circular"),
     "output_scale_factor=2": lambda unet: setattr(unet.mid_block.resnets[0], "output_scale_factor", 2),
     "float64": lambda unet: unet.conv_norm_out.double(),

@@ -124,7 +124,9 @@ def _enabled_class(original: Any) -> type:
                 _release_if_moved(self, state)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
-        replaced = name in ("unet", "transformer", "vae") and getattr(self, name, None) is not value
+        replaced = (
+            name in ("unet", "transformer", "vae", "controlnet") and getattr(self, name, None) is not value
+        )
         original.__setattr__(self, name, value)
         if replaced and (state := _states.get(self)):
             state.engine.release()

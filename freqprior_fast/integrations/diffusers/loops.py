@@ -12,6 +12,7 @@ from torch import Tensor
 from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.integrations.diffusers import frames
 from freqprior_fast.integrations.diffusers.call import Call, Stop, hidden_bar
+from freqprior_fast.integrations.diffusers.control import ControlStandIn
 from freqprior_fast.integrations.diffusers.network import StandIn, table_step, unsynchronised_step
 from freqprior_fast.integrations.diffusers.overlay import Getters, constants, overlay, unwrap
 from freqprior_fast.integrations.diffusers.scout import Scouted
@@ -145,7 +146,7 @@ def _getters(
 ) -> Getters:
     """The scout's conditioning again, our `latents`, our denoiser, and a scheduler with parts replaced."""
     pipe = call.pipe
-    encoded, unused = list(found.encoded), [latents]
+    encoded, unused, control = list(found.encoded), [latents], ControlStandIn(call)
 
     def encode(name: str, *args: Any, **kwargs: Any) -> Any:
         if encoded and encoded[0][0] == name:
@@ -163,9 +164,6 @@ def _getters(
     def prepare_extra_step_kwargs(*args: Any, **kwargs: Any) -> dict[str, Any]:
         # A subclass may make a new generator on each run; the draws must go on from the first one.
         return dict(found.step_kwargs) or pipe.prepare_extra_step_kwargs(*args, **kwargs)
-
-    def control(*args: Any, **kwargs: Any) -> Any:
-        return call.session.with_room(partial(pipe.controlnet, *args, **kwargs))
 
     def network() -> Any:
         timesteps = replaced.get("timesteps", pipe.scheduler.timesteps)

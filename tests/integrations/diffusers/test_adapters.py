@@ -117,8 +117,8 @@ def test_edits_to_the_vae():
         assert "decoder" not in str(report.fallbacks)
 
 
-@pytest.mark.parametrize("cuda_graph", [True, False])
-def test_freeu_and_ip_adapter(cuda_graph):
+@every_path
+def test_freeu_and_ip_adapter(path):
     changes = [
         lambda pipe: pipe.enable_freeu(s1=0.5, s2=0.2, b1=1.5, b2=1.6),
         lambda pipe: pipe.enable_freeu(s1=0.9, s2=0.9, b1=1.1, b2=1.2),
@@ -128,10 +128,12 @@ def test_freeu_and_ip_adapter(cuda_graph):
         lambda pipe: pipe.set_ip_adapter_scale(0.3),
         lambda pipe: pipe.unload_ip_adapter() or {"ip_adapter_image_embeds": None},
     ]
-    reports = list(follow(changes, {"cuda_graph": cuda_graph, "backend": BACKEND}))
-    assert [report.denoiser for report in reports] == ["stock"] * 2 + ["fused"] + ["stock"] * 3 + ["fused"]
-    assert all(report.cuda_graph == cuda_graph for report in reports)
+    reports = list(follow(changes, path))
+    assert {(report.denoiser, report.cuda_graph) for report in reports} == {
+        (path["denoiser"], path["cuda_graph"])
+    }
     assert reports[4].captures == 0
+    assert reports[5].captures == 0 or path["denoiser"] == "stock"
 
 
 def test_diffusers_callback_that_turns_the_ip_adapter_off():
@@ -140,9 +142,10 @@ def test_diffusers_callback_that_turns_the_ip_adapter_off():
     callback = IPAdapterScaleCutoffCallback(cutoff_step_ratio=None, cutoff_step_index=1)
     arguments = {"ip_adapter_image_embeds": [noise(2, 1, WIDTH)], "callback_on_step_end": callback}
     want = run_reference(pipe, **arguments)
-    for cuda_graph in ("auto", True, False):
+    for path in [*PATHS.values(), {"denoiser": "stock"}, {}]:
         pipe.set_ip_adapter_scale(1.0)
-        assert_close(run(fp.enable(pipe, cuda_graph=cuda_graph), **arguments), want)
+        assert_close(run(fp.enable(pipe, **path), **arguments), want)
+    assert_ran(pipe, "fused", True)
 
 
 class Counting(AttnProcessor2_0):

@@ -112,17 +112,28 @@ def test_a_callback_that_changes_the_latents_the_prompt_the_model_and_the_guidan
     assert_ran(pipe, path["denoiser"], path["cuda_graph"])
 
 
-def test_a_callback_that_takes_the_model_off_the_fused_path_at_every_step():
+def change_freeu(pipe, index):
+    pipe.enable_freeu(s1=0.9, s2=0.9, b1=1.2 + index / 10, b2=1.2)
+
+
+def change_what_is_not_fused(pipe, index):
+    pipe.unet.mid_block.resnets[0].output_scale_factor = 1.2 + index / 10
+
+
+@pytest.mark.parametrize(
+    ("change", "denoiser", "captures"), [(change_freeu, "fused", 2), (change_what_is_not_fused, "stock", 3)]
+)
+def test_a_callback_that_changes_the_models_structure_at_every_step(change, denoiser, captures):
     def callback(pipe, index, timestep, tensors):
-        pipe.enable_freeu(s1=0.9, s2=0.9, b1=1.2 + index / 10, b2=1.2)
+        change(pipe, index)
         return tensors
 
     pipe = fp.enable(animatediff())
     assert_close(
         run(pipe, callback_on_step_end=callback), run_reference(animatediff(), callback_on_step_end=callback)
     )
-    assert fp.report(pipe).captures == 3  # and not one more for each step
-    assert_ran(pipe, "stock", False)
+    assert fp.report(pipe).captures == captures  # and not one more for each step
+    assert_ran(pipe, denoiser, False)
 
 
 def test_a_callback_that_turns_the_guided_pair_into_two_videos():

@@ -1,16 +1,14 @@
 import diffusers
 import pytest
 import torch
-from diffusers import AnimateDiffPipeline, EulerAncestralDiscreteScheduler, SparseControlNetModel
+from diffusers import AnimateDiffPipeline, EulerAncestralDiscreteScheduler
 from diffusers.pipelines.animatediff import AnimateDiffPipelineOutput
-from PIL import Image
 
 import freqprior_fast as fp
 from freqprior_fast.denoisers.fused import FusedModel
 from tests.support.adapters import load_ip_adapter
 from tests.support.paths import (
     FASTEST,
-    PATHS,
     assert_close,
     assert_differs,
     assert_matches_reference,
@@ -21,7 +19,6 @@ from tests.support.pipelines import (
     SETTINGS,
     WIDTH,
     animatediff,
-    controlnet,
     latte,
     noise,
     run,
@@ -30,22 +27,6 @@ from tests.support.pipelines import (
     sdxl,
     seeded,
 )
-
-
-def images(count, shade=0):
-    return [
-        Image.radial_gradient("L").rotate(shade).convert("RGB").crop((9 * i, shade, 200, 200))
-        for i in range(count)
-    ]
-
-
-def controlled():
-    return animatediff(diffusers.AnimateDiffControlNetPipeline, controlnet=controlnet())
-
-
-def sparse(**config):
-    kind = diffusers.AnimateDiffSparseControlNetPipeline
-    return animatediff(kind, controlnet=controlnet(SparseControlNetModel, **config))
 
 
 def pag():
@@ -65,69 +46,11 @@ def test_sdxl_on_the_users_own_timesteps():
     assert_matches_reference(pipe, timesteps=[900, 600, 300, 100], num_inference_steps=None)
 
 
-@captured
-def test_controlnet(path):
-    assert_matches_reference(controlled(), path, conditioning_frames=images(4), control_guidance_end=0.3)
-
-
-def test_two_controlnets():
-    pipe = animatediff(diffusers.AnimateDiffControlNetPipeline, controlnet=[controlnet(), controlnet()])
-    frames = [images(4), images(4, 90)]
-    assert_matches_reference(pipe, conditioning_frames=frames, controlnet_conditioning_scale=[1.0, 0.5])
-
-
-def test_the_conditioning_reaches_the_search():
-    pipe = controlled()
-    first, second = (
-        fp.find_prior(pipe, "a cat", conditioning_frames=images(4, shade), generator=seeded(), **SETTINGS)
-        for shade in (0, 90)
-    )
-    assert not torch.allclose(first, second, rtol=0, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("start", "end", "want"),
-    [
-        (0.0, 0.5, [1, 1, 1, 1, 1, 0]),
-        (0.25, 1.0, [0, 0, 0, 1, 1, 1]),
-        (0.7, 0.9, [0] * 6),
-        (0.0, 0.01, [0] * 6),
-    ],
-)
-def test_a_short_search_keeps_controlnets_window(start, end, want):
-    """The six steps have their middles at 2, 7, 15, 26, 39 and 55% of the schedule."""
-    pipe, scales = fp.enable(controlled(), search_steps=6, iterations=1, **FASTEST), []
-    pipe.controlnet.register_forward_pre_hook(
-        lambda _, args, kwargs: scales.append(kwargs["conditioning_scale"]), with_kwargs=True
-    )
-    settings = SETTINGS | {
-        "num_inference_steps": 25,
-        "control_guidance_start": start,
-        "control_guidance_end": end,
-    }
-    fp.find_prior(pipe, "a cat", conditioning_frames=images(4), **settings)
-    assert scales == want
-
-
-@captured
-def test_sparsectrl(path):
-    assert_matches_reference(sparse(), path, conditioning_frames=images(2), controlnet_frame_indices=[0, 3])
-
-
-def test_sparsectrl_samples_its_images_latent_once():
-    pipe, seen = fp.enable(sparse(use_simplified_condition_embedding=True)), []
-    pipe.controlnet.register_forward_pre_hook(
-        lambda _, args, kwargs: seen.append(kwargs["controlnet_cond"]), with_kwargs=True
-    )
-    run(pipe, conditioning_frames=images(1))
-    assert len(seen) == 8 and all(each.equal(seen[0]) for each in seen)
-
-
 def test_pag():
     pipe = pag()
     processors = pipe.unet.attn_processors
     want = assert_matches_reference(pipe, {})
-    assert_ran(pipe, "stock", True)
+    assert_ran(pipe, "fused", True)
     fp.find_prior(pipe, "a cat", **SETTINGS)
     assert pipe.unet.attn_processors == processors
     assert_close(run(pipe), want)
@@ -136,10 +59,11 @@ def test_pag():
     assert_ran(pipe, "fused", True)
 
 
-def test_pag_with_an_ip_adapter():
+@captured
+def test_pag_with_an_ip_adapter(path):
     pipe = pag()
     load_ip_adapter(pipe)
-    assert_matches_reference(pipe, PATHS["stock-graph"], ip_adapter_image_embeds=[noise(2, 1, WIDTH)])
+    assert_matches_reference(pipe, path, ip_adapter_image_embeds=[noise(2, 1, WIDTH)])
 
 
 LATTE_PROMPTS = {

@@ -1,0 +1,214 @@
+"""The ControlNet and SparseCtrl pipelines."""
+
+import gc
+import weakref
+
+import diffusers
+import pytest
+import torch
+from diffusers import SparseControlNetModel
+from PIL import Image
+
+import freqprior_fast as fp
+from freqprior_fast.denoisers.controlnet import Control, FusedControlNet
+from freqprior_fast.sampling import proofs
+from tests.support import DEVICE, perturb
+from tests.support.adapters import load_ip_adapter
+from tests.support.paths import FASTEST, assert_close, assert_matches_reference, captured
+from tests.support.pipelines import (
+    SETTINGS,
+    WIDTH,
+    animatediff,
+    controlnet,
+    noise,
+    run,
+    run_reference,
+    seeded,
+)
+
+
+def images(count, shade=0):
+    return [
+        Image.radial_gradient("L").rotate(shade).convert("RGB").crop((9 * i, shade, 200, 200))
+        for i in range(count)
+    ]
+
+
+def controlled():
+    return animatediff(diffusers.AnimateDiffControlNetPipeline, controlnet=controlnet())
+
+
+def sparse(**config):
+    kind = diffusers.AnimateDiffSparseControlNetPipeline
+    return animatediff(kind, controlnet=controlnet(SparseControlNetModel, **config))
+
+
+@pytest.fixture
+def bound(monkeypatch):
+    """A weak reference to the fused ControlNet for each time that it was read, with the copies it assumed."""
+    bound, bind = [], FusedControlNet.bind
+
+    def recorded(self, *args):
+        control = bind(self, *args)
+        bound.append((weakref.ref(self), args[-1]))
+        return control
+
+    monkeypatch.setattr(FusedControlNet, "bind", recorded)
+    return bound
+
+
+def assert_fused(pipe, bound, copies):
+    assert [count for _, count in bound] == copies
+    assert "ControlNet" not in str(fp.report(pipe))
+
+
+@captured
+def test_controlnet(bound, path):
+    pipe = controlled()
+    assert_matches_reference(pipe, path, conditioning_frames=images(4), control_guidance_end=0.3)
+    assert_fused(pipe, bound, [2] if path["denoiser"] == "fused" else [])
+
+
+def test_two_controlnets(bound):
+    pipe = animatediff(diffusers.AnimateDiffControlNetPipeline, controlnet=[controlnet(), controlnet()])
+    frames = [images(4), images(4, 90)]
+    assert_matches_reference(pipe, conditioning_frames=frames, controlnet_conditioning_scale=[1.0, 0.5])
+    assert_fused(pipe, bound, [2])
+
+
+def test_the_conditioning_reaches_the_search():
+    pipe = controlled()
+    first, second = (
+        fp.find_prior(pipe, "a cat", conditioning_frames=images(4, shade), generator=seeded(), **SETTINGS)
+        for shade in (0, 90)
+    )
+    assert not torch.allclose(first, second, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "want"),
+    [
+        (0.0, 0.5, [1, 1, 1, 1, 1, 0]),
+        (0.25, 1.0, [0, 0, 0, 1, 1, 1]),
+        (0.7, 0.9, [0] * 6),
+        (0.0, 0.01, [0] * 6),
+    ],
+)
+def test_a_short_search_keeps_controlnets_window(start, end, want):
+    """The six steps have their middles at 2, 7, 15, 26, 39 and 55% of the schedule."""
+    pipe, scales = fp.enable(controlled(), search_steps=6, iterations=1, **FASTEST), []
+    pipe.controlnet.register_forward_pre_hook(
+        lambda _, args, kwargs: scales.append(kwargs["conditioning_scale"]), with_kwargs=True
+    )
+    settings = SETTINGS | {
+        "num_inference_steps": 25,
+        "control_guidance_start": start,
+        "control_guidance_end": end,
+    }
+    fp.find_prior(pipe, "a cat", conditioning_frames=images(4), **settings)
+    assert scales == want
+
+
+@captured
+def test_sparsectrl(bound, path):
+    pipe = sparse()
+    assert_matches_reference(pipe, path, conditioning_frames=images(2), controlnet_frame_indices=[0, 3])
+    assert_fused(pipe, bound, [1] if path["denoiser"] == "fused" else [])
+
+
+def test_sparsectrl_samples_its_images_latent_once():
+    pipe, seen = fp.enable(sparse(use_simplified_condition_embedding=True)), []
+    pipe.controlnet.register_forward_pre_hook(
+        lambda _, args, kwargs: seen.append(kwargs["controlnet_cond"]), with_kwargs=True
+    )
+    run(pipe, conditioning_frames=images(1))
+    assert len(seen) == 8 and all(each.equal(seen[0]) for each in seen)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "copies"),
+    [({"guidance_scale": 1.0, "guess_mode": True}, 1), ({"control_guidance_start": 0.4}, 2)],
+    ids=["guess mode", "a late window"],
+)
+def test_controlnets_arguments(bound, arguments, copies):
+    pipe = controlled()
+    assert_matches_reference(pipe, conditioning_frames=images(4), **arguments)
+    assert_fused(pipe, bound, [copies])
+
+
+def test_controlnet_with_an_ip_adapter(bound):
+    pipe = controlled()
+    load_ip_adapter(pipe)
+    assert_matches_reference(
+        pipe, conditioning_frames=images(4), ip_adapter_image_embeds=[noise(2, 1, WIDTH)]
+    )
+    assert_fused(pipe, bound, [2])
+
+
+def test_a_subclass_that_controls_only_the_guided_half(bound):
+    class Halved(diffusers.AnimateDiffControlNetPipeline):
+        def prepare_video(self, *args, **kwargs):
+            video = super().prepare_video(*args, **kwargs)
+            video[: len(video) // 2] = 0
+            return video
+
+    pipe = animatediff(Halved, controlnet=controlnet())
+    assert_matches_reference(pipe, conditioning_frames=images(4))
+    assert_fused(pipe, bound, [1])
+
+
+def test_a_callback_that_changes_the_controlnet_and_the_prompt(bound):
+    def callback(pipe, index, timestep, tensors):
+        pipe.controlnet.controlnet_cond_embedding.conv_out.weight.data.mul_(-2)
+        pipe.controlnet.mid_block.resnets[0].conv1.weight.data.neg_()
+        return {"prompt_embeds": tensors["prompt_embeds"].flip(0)}
+
+    arguments = {
+        "conditioning_frames": images(4),
+        "callback_on_step_end": callback,
+        "callback_on_step_end_tensor_inputs": ["prompt_embeds"],
+    }
+    pipe = fp.enable(controlled(), **FASTEST)
+    assert_close(run(pipe, **arguments), run_reference(controlled(), **arguments))
+    assert_fused(pipe, bound, [2] * 4)
+
+
+def test_new_frames_new_weights_and_a_new_controlnet_between_calls(bound):
+    def replace(pipe):
+        pipe.controlnet = perturb(controlnet(), seed=3).to(DEVICE)
+
+    pipe, plain = fp.enable(controlled(), **FASTEST), controlled()
+    last = run(pipe, conditioning_frames=images(4))
+    for change in (id, lambda pipe: pipe.controlnet.conv_in.weight.data.neg_(), replace):
+        change(pipe), change(plain)
+        got = run(pipe, conditioning_frames=images(4, 90))
+        assert_close(got, run_reference(plain, conditioning_frames=images(4, 90)))
+        assert not torch.allclose(got, last, rtol=0, atol=1e-3)
+        last = got
+    gc.disable()
+    try:
+        assert [fused() is None for fused, _ in bound] == [True, True, True, False]
+        fp.disable(pipe)
+        assert bound[-1][0]() is None
+    finally:
+        gc.enable()
+
+
+def test_a_wrong_fused_controlnet_is_caught_even_outside_its_window(monkeypatch):
+    monkeypatch.setattr(proofs, "verdicts", {})
+    right = Control.__call__
+    monkeypatch.setattr(Control, "__call__", lambda *args: [2 * each for each in right(*args)])
+    pipe = controlled()
+    with pytest.warns(RuntimeWarning, match="fused ControlNet"):
+        assert_matches_reference(pipe, conditioning_frames=images(4), control_guidance_start=0.4)
+    assert "the fused ControlNet: its first result" in str(fp.report(pipe))
+
+
+def test_out_of_memory_in_the_fused_controlnet_falls_back(monkeypatch):
+    def short(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Control, "__call__", short)
+    pipe = controlled()
+    assert_matches_reference(pipe, conditioning_frames=images(4))
+    assert "the fused ControlNet: memory ran short" in str(fp.report(pipe))
