@@ -12,19 +12,24 @@ import triton.language as tl
 from torch import Tensor
 
 from freqprior_fast.kernels import target
+from freqprior_fast.kernels.descriptors import describe
 from freqprior_fast.kernels.launch import launch
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A program's share of one head: `repeats` times `queries` tokens, against all the keys."""
+    """A program's share of one head: `repeats` times `queries` tokens, against all the keys.
+
+    `bulk` has Hopper's copy engine move the queries and results, which frees the warps from addressing them.
+    """
 
     queries: int
     warps: int
     repeats: int = 1
+    bulk: bool = False
 
     def __str__(self) -> str:
-        return f"{self.repeats}x{self.queries}_w{self.warps}"
+        return f"{self.repeats}x{self.queries}_w{self.warps}{'b' * self.bulk}"
 
 
 @triton.jit
@@ -85,6 +90,7 @@ def attention_kernel(
     KEYS: tl.constexpr,
     TAIL: tl.constexpr,
     REPEATS: tl.constexpr,
+    BULK: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
     # Heads are innermost, as neighbours share cache lines. The last come first, as they are still cached.
@@ -102,8 +108,12 @@ def attention_kernel(
         )
 
     for repeat in range(REPEATS):
-        query = (index // heads % blocks * REPEATS + repeat) * QUERIES + tl.arange(0, QUERIES)
-        asking = _load(q, q_strides, head, query, queries, DIM)
+        first = (index // heads % blocks * REPEATS + repeat) * QUERIES
+        query = first + tl.arange(0, QUERIES)
+        if BULK:
+            asking = q.load([head[0], head[1], first, head[2], 0]).reshape(QUERIES, k_main.shape[1])
+        else:
+            asking = _load(q, q_strides, head, query, queries, DIM)
         scores = dot(asking, k_main.T, None, WIDEN)
         if TAIL:
             more = tl.where(late[None, :] < keys, dot(asking, k_tail.T, None, WIDEN), -float("inf"))
@@ -116,8 +126,12 @@ def attention_kernel(
         if TAIL:
             more = tl.exp2(more * SCALE - peak)
             mixed, total = dot(more, v_tail, mixed, WIDEN), total + tl.sum(more, 1)
-        place, real = _place(out, out_strides, head, query, queries, DIM)
-        tl.store(place, mixed * (1.0 / total)[:, None], real)
+        if BULK:
+            mixed *= (1.0 / total)[:, None]
+            out.store([head[0], head[1], first, head[2], 0], mixed.to(out.dtype).reshape(out.block_shape))
+        else:
+            place, real = _place(out, out_strides, head, query, queries, DIM)
+            tl.store(place, mixed * (1.0 / total)[:, None], real)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, tile: Tile) -> None:
@@ -127,11 +141,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, tile: Tile) -> No
     whole = _padded(keys)
     tail = _padded(max(1, keys - whole // 2))
     parts = (whole // 2, tail) if tail < whole // 2 else (whole, 0)
+    block = (1, 1, tile.queries, 1, _padded(dim))
+    source, sink = (describe(each, block, tma=True) if tile.bulk else each for each in (q, out))
     launch(
         attention_kernel,
         batch * groups * heads * triton.cdiv(queries, tile.repeats * tile.queries),
-        *(q, k, v, out, q.stride()[:3], k.stride()[:3], out.stride()[:3]),
-        *(groups, heads, queries, keys, scale(dim), dim, tile.queries, *parts, tile.repeats),
+        *(source, k, v, sink, q.stride()[:3], k.stride()[:3], out.stride()[:3]),
+        *(groups, heads, queries, keys, scale(dim), dim, tile.queries, *parts, tile.repeats, tile.bulk),
         WIDEN=target.gpu(q.device).interpreted,
         num_warps=tile.warps,
         num_stages=3,

@@ -69,6 +69,7 @@ def _libraries(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Library]:
 def _tiles(q: Tensor, keys: int) -> list["Tile"]:
     """Our kernel is for short keys. On long ones, a flash kernel in Triton lost to cuDNN's at every shape."""
     from freqprior_fast.kernels.attention import Tile
+    from freqprior_fast.kernels.target import gpu
 
     dim, half = q.shape[-1], q.itemsize == 2
     if keys <= 16 and dim <= (160 if half else 128):
@@ -76,7 +77,14 @@ def _tiles(q: Tensor, keys: int) -> list["Tile"]:
     if keys <= 32 and dim <= (160 if half else 64):
         return [Tile(32, 2 if half and dim <= 64 else 4)]
     if keys <= 128 and dim <= 80 and half:
-        return [Tile(64, 4, repeats) for repeats in ((1, 8) if q.shape[2] >= 512 and dim <= 64 else (1,))]
+        long, narrow = q.shape[2] >= 512, dim <= 64
+        bulk = long and gpu(q.device).capability == 90 and tuning.aligned(q)
+        return [
+            Tile(64, 4),
+            *[Tile(64, 4, 8)] * (long and narrow),
+            *[Tile(64, 4, 8, bulk=True)] * bulk,
+            *[Tile(128, 8, 8, bulk=True)] * (bulk and narrow),
+        ]
     return []
 
 

@@ -147,11 +147,17 @@ def test_attention_over_frames_by_stride(check, draw, frames, dim):
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "dim"), [(530, 77, 40), (64, 64, 80), (9, 77, 160), (20, 150, 64), (9, 9, 512)]
+    ("queries", "keys", "dim"),
+    [(530, 77, 40), (512, 40, 80), (40, 4, 40), (64, 64, 80), (9, 77, 160), (20, 150, 64), (9, 9, 512)],
 )
 def test_attention_over_pixels_and_text(check, draw, queries, keys, dim):
     q, (k, v) = draw(2, 1, queries, 2, dim), draw(2, 1, keys, 2, 2, dim).unbind(3)
-    check("attention", q, k, v, ours=keys <= 128 and dim <= 80 and q.itemsize == 2)
+    check("attention", q, k, v, ours=dim <= 80 and keys <= (128 if q.itemsize == 2 else 16))
+
+
+def test_attention_from_many_queries_that_are_a_slice(check, draw):
+    q, (k, v) = draw(1, 2, 515, 3, 2, 24)[:, :, :, 1], draw(1, 2, 70, 2, 2, 24).unbind(3)
+    check("attention", q, k, v, ours=q.itemsize == 2)
 
 
 @pytest.mark.parametrize(("frames", "pixels", "dim"), [(16, 11, 40), (5, 3, 80), (24, 5, 40), (3, 2, 16)])
