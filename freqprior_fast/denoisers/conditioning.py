@@ -8,7 +8,7 @@ from torch import Tensor
 
 from freqprior_fast.denoisers.convolutions import Resnet
 from freqprior_fast.denoisers.layers import Block, Linear, Pass
-from freqprior_fast.denoisers.transformers import sublayers
+from freqprior_fast.denoisers.transformers import attentions_of
 from freqprior_fast.ops.table import TORCH, Ops
 
 
@@ -19,7 +19,7 @@ class Conditioning:
         blocks = list(blocks)
         resnets = [block for block in blocks if isinstance(block, Resnet)]
         self._times = {resnet: resnet.time for resnet in resnets if isinstance(resnet.time, Linear)}
-        self._attentions = [attention for _, attention in sublayers(blocks) if attention.prompts]
+        self._attentions = [attention for attention in attentions_of(blocks) if attention.prompts]
         self._projected: dict[object, list[Tensor]] = {}
 
     def load(self, prompts: Sequence[Tensor]) -> None:

@@ -14,7 +14,8 @@ from freqprior_fast.denoisers.conditioning import Conditioning
 from freqprior_fast.denoisers.layers import Borrowed, Conv, Linear, Pass
 from freqprior_fast.denoisers.packing import Packing, plain_mode
 from freqprior_fast.denoisers.reader import Reader
-from freqprior_fast.denoisers.unet import Blocks, Embedding, check_frames, read_down, run_blocks
+from freqprior_fast.denoisers.transformers import check_frames
+from freqprior_fast.denoisers.unet import Blocks, Embedding, read_down, run_blocks
 from freqprior_fast.ops.table import KERNELS, TORCH, Ops
 from freqprior_fast.ops.tuning import FirstRuns
 

@@ -8,12 +8,13 @@ from diffusers import UNet3DConditionModel, UNetMotionModel
 from torch import Tensor, nn
 
 from freqprior_fast.denoisers.animatediff import read_animatediff
+from freqprior_fast.denoisers.attention import Attention
 from freqprior_fast.denoisers.conditioning import Conditioning
 from freqprior_fast.denoisers.modelscope import read_modelscope
 from freqprior_fast.denoisers.packing import Packing, plain_mode
 from freqprior_fast.denoisers.reader import Reader
-from freqprior_fast.denoisers.transformers import Attention, sublayers
-from freqprior_fast.denoisers.unet import UNet, check_frames
+from freqprior_fast.denoisers.transformers import attentions_of, check_frames
+from freqprior_fast.denoisers.unet import UNet
 from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.ops.table import KERNELS, TORCH, Ops
 from freqprior_fast.ops.tuning import FirstRuns
@@ -58,7 +59,7 @@ def _check_inputs(unet: UNet, arguments: Arguments, shape: tuple[int, ...], copi
     if any(t is not None and (len(t) != videos * frames or t.dtype != like.dtype) for t in offsets):
         raise UnsupportedError(f"the fused denoiser needs a {like.dtype} ControlNet residual for each frame")
     check_frames(unet.blocks(), frames)
-    attentions = [attention for _, attention in sublayers(unet.blocks())]
+    attentions = attentions_of(unet.blocks())
     if any(videos % attention.pag_parts for attention in attentions if attention.pag_parts):
         raise UnsupportedError(f"PAG's processors cannot share out a batch of {videos} videos")
     _check_images(unet, attentions, arguments, videos)

@@ -15,7 +15,7 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # The methods through which the supported layers compute.
 _METHODS = {
     *("forward", "__call__", "_conv_forward", "gelu", "get_attention_scores", "decode", "_decode"),
-    *("_operate_on_continuous_inputs", "_get_output_for_continuous_inputs"),
+    *("_operate_on_continuous_inputs", "_get_output_for_continuous_inputs", "_get_frame_indices"),
 }
 
 

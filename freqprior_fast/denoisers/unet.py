@@ -1,6 +1,6 @@
 """The U that AnimateDiff and ModelScope share: its blocks in order, and the skips between them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -14,8 +14,6 @@ from freqprior_fast.denoisers.convolutions import Resnet, Upsample, read_downsam
 from freqprior_fast.denoisers.freeu import FreeU
 from freqprior_fast.denoisers.layers import Block, Borrowed, GroupNorm, Linear, NarrowConv, Pass
 from freqprior_fast.denoisers.reader import Reader
-from freqprior_fast.denoisers.transformers import sublayers
-from freqprior_fast.errors import UnsupportedError
 
 Blocks = tuple[Block, ...]
 Stages = Callable[[Reader, Any], Iterator[tuple[Resnet, Blocks]]]
@@ -68,12 +66,6 @@ def read_down(reader: Reader, module: Any, stages: Stages, stem: Blocks) -> tupl
         if block.downsamplers is not None:
             down.append(tuple(map(partial(read_downsample, reader), block.downsamplers)))
     return tuple(down)
-
-
-def check_frames(blocks: Iterable[Block], frames: int) -> None:
-    positions = min((len(norm.bias) for norm, _ in sublayers(blocks) if norm.positional), default=frames)
-    if frames > positions:
-        raise UnsupportedError(f"the motion module has {positions} positions, too few for {frames} frames")
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,11 @@ from diffusers.models.autoencoders.vae import Decoder
 from diffusers.models.unets.unet_2d_blocks import UNetMidBlock2D, UpDecoderBlock2D
 from torch import Tensor, nn
 
+from freqprior_fast.denoisers.attention import Attention
 from freqprior_fast.denoisers.convolutions import Resnet, Upsample
 from freqprior_fast.denoisers.layers import Block, GroupNorm, Linear, NarrowConv, Pass
 from freqprior_fast.denoisers.packing import Packing, plain_mode
 from freqprior_fast.denoisers.reader import Reader
-from freqprior_fast.denoisers.transformers import Attention
 from freqprior_fast.denoisers.unet import Blocks, run_blocks
 from freqprior_fast.ops.table import KERNELS, TORCH
 from freqprior_fast.ops.tuning import FirstRuns

@@ -1,4 +1,4 @@
-"""IP-Adapter, FreeU and PAG on the fused UNets, against diffusers' own."""
+"""IP-Adapter, FreeU, PAG and FreeNoise on the fused UNets, against diffusers' own."""
 
 import copy
 
@@ -13,6 +13,7 @@ from freqprior_fast.accuracy import distance
 from freqprior_fast.denoisers.freeu import FreeU
 from freqprior_fast.denoisers.fused import FusedModel
 from tests.support import DEVICE, perturb
+from tests.support.pipelines import animatediff
 from tests.support.unets import TEXT, bind, call, make_inputs, make_unet, run_fused, run_stock
 
 PAG = {2: processors.PAGIdentitySelfAttnProcessor2_0, 3: processors.PAGCFGIdentitySelfAttnProcessor2_0}
@@ -143,8 +144,33 @@ def test_pag_on_a_batch_that_it_cannot_share_out_is_refused():
         run_fused(unet, *make_inputs(unet))
 
 
-def with_all_three(dtype, shape):
-    unet = make_unet("animatediff", dtype)
+def with_free_noise(dtype, *window):
+    unet = make_unet("animatediff", motion_max_seq_length=5)
+    animatediff(unet=unet).enable_free_noise(*window)
+    return torch.nn.Module.to(unet, dtype).requires_grad_(False)
+
+
+@pytest.mark.parametrize("scheme", ["flat", "pyramid", "delayed_reverse_sawtooth"])
+@pytest.mark.parametrize(("frames", "length", "stride"), [(4, 4, 1), (8, 4, 2), (9, 4, 3), (11, 4, 4)])
+def test_free_noise(frames, length, stride, scheme):
+    unet = with_free_noise(torch.float64, length, stride, scheme)
+    inputs = make_inputs(unet, (1, 4, frames, 4, 2))
+    # diffusers keeps the sawtooth's 0.01 in float32.
+    assert distance(run_fused(unet, *inputs), run_stock(unet, *inputs)) < (1e-5 if "saw" in scheme else 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("window", "reason"),
+    [((5, 1), "longer than the video"), ((2, 3), "gaps"), ((3, 1, "delayed_reverse_sawtooth"), "weights")],
+)
+def test_free_noise_windows_that_do_not_fit_are_refused(window, reason):
+    unet = with_free_noise(torch.float32, *window)
+    with pytest.raises(UnsupportedError, match=reason):
+        run_fused(unet, *make_inputs(unet))
+
+
+def with_all_four(dtype, shape):
+    unet = with_free_noise(dtype, 2, 1)
     latents, arguments = make_inputs(unet, shape, 3)
     add_ip_adapters(unet, arguments, [0.6, 1.3], videos=3)
     replace_processors(unet, lambda name: "mid" in name and "attn1" in name, lambda _: PAG[3]())
@@ -152,14 +178,14 @@ def with_all_three(dtype, shape):
     return unet, latents, arguments
 
 
-def test_all_three_on_the_kernels():
-    inputs = with_all_three(torch.float32, (1, 4, 2, 2, 2))
+def test_all_four_on_the_kernels():
+    inputs = with_all_four(torch.float32, (1, 4, 3, 2, 1))
     assert distance(run_fused(*inputs, 3, kernels=True), run_stock(*inputs, 3)) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_all_three_in_half_precision_are_as_close_to_float32_as_stock(dtype):
-    unet, *inputs = with_all_three(dtype, (1, 4, 4, 8, 8))
+def test_all_four_in_half_precision_are_as_close_to_float32_as_stock(dtype):
+    unet, *inputs = with_all_four(dtype, (1, 4, 4, 8, 8))
     wide = torch.utils._pytree.tree_map(torch.Tensor.float, inputs)
     want = run_stock(copy.deepcopy(unet).float(), *wide, 3)
     ours = run_fused(unet, *inputs, 3, kernels=DEVICE.type == "cuda")

@@ -248,7 +248,8 @@ def test_free_noise_with_more_frames_than_positions(travel):
     pipe = animatediff(unet=motion_unet(motion_max_seq_length=4))
     pipe.enable_free_noise(context_length=4, context_stride=2)
     prompt = {0: "a cat", 5: "a dog"} if travel else "a cat"
-    assert_matches_reference(pipe, {}, prompt=prompt, num_frames=8)
+    want = assert_matches_reference(pipe, prompt=prompt, num_frames=8)
+    assert_close(run(fp.enable(pipe, denoiser="stock"), prompt=prompt, num_frames=8), want)
     assert "FreeNoise" in str(fp.report(pipe))
 
 
