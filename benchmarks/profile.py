@@ -1,6 +1,7 @@
 """One warmed-up generation inside a profiler capture range. docs/profiling.md has the commands."""
 
 import argparse
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 import freqprior_fast as fp
 from benchmarks import models, timing
 from benchmarks.rivals import RIVALS, video
+from freqprior_fast.sampling.trace import nvtx_range
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -38,8 +40,8 @@ def main(argv: list[str] | None = None) -> None:
             profiler.export_chrome_trace(str(options.trace))
             column = "self_device_time_total" if timing.ON_GPU else "self_cpu_time_total"
             print(profiler.key_averages().table(sort_by=column, row_limit=25, max_name_column_width=70))
-        elif timing.ON_GPU:
-            with torch.cuda.profiler.profile():
+        else:
+            with torch.cuda.profiler.profile() if timing.ON_GPU else nullcontext(), nvtx_range("video"):
                 video(generate, **settings)
         if not options.reference:
             print(fp.report(pipe))

@@ -152,7 +152,10 @@ def sweep(results: Results) -> str:
         ]
         for case, r in results.cases("sweep").items()
     ]
-    return table(["AnimateDiff, 4 steps", "reference", "ours", "speed-up", "a first, 2-step call"], rows)
+    size = " at 8×64²" if "CPU" in results.device else ""
+    return table(
+        [f"AnimateDiff{size}, 4 steps", "reference", "ours", "speed-up", "a first, 2-step call"], rows
+    )
 
 
 def interfaces(results: Results) -> str:
@@ -175,6 +178,7 @@ def measurements(results: Results) -> str:
         videos(results),
         by_model(results, "first call", seconds),
         by_model(results, "later call", seconds),
+        by_model(results, "compiling", seconds),
         by_model(
             results,
             "denoiser",
@@ -213,7 +217,7 @@ def _model_targets(gpu: Results, name: str, over_reference: float, over_compiled
         _target(
             f"{title}, first call against torch.compile's",
             3,
-            [ratio(compiled and first.get(compiled["rival"]), first.get("ours"))],
+            [ratio(fastest(first, "compile"), first.get("ours"))],
         ),
         _target(f"{title}, memory allowance over our peak", 1, [room]),
     ]

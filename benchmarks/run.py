@@ -1,6 +1,7 @@
 """Run the GPU tests and benchmarks, offline, in parts of under nine minutes: `python -m benchmarks.run`.
 
-The first part holds what matters most. Results are written case by case, and a part stops at its time limit.
+The first part holds what matters most. Results are written case by case. A part that runs alone stops at its
+time limit; `all` and `max-autotune` run several parts to their ends.
 """
 
 import argparse
@@ -16,16 +17,21 @@ LIMIT = 530  # seconds
 VIDEOS, REFINE, FIRST = (f"benchmarks/test_{name}.py" for name in ("videos", "refine", "first_call"))
 PARTS = {
     "main": [
-        [VIDEOS, "-k", "(ours or reference) and not (compile or xformers or iterations)"],
+        [VIDEOS, "-k", "(ours or reference) and not (compile or xformers or iterations or demo)"],
         ["tests", "-n", "auto"],
         [REFINE, "benchmarks/test_kernels.py", "benchmarks/test_denoiser.py", "-k", "not compiled"],
     ],
-    "first-call": [[FIRST, "-k", "not autotune"]],
+    "first-call": [[FIRST, "-k", "not autotune"], ["benchmarks/test_compiling.py"]],
     "animatediff": [[VIDEOS, "-k", "animatediff and not autotune"]],
     "modelscope": [[VIDEOS, "-k", "modelscope and not autotune"]],
-    "sweep": [["benchmarks/test_sweep.py"], ["benchmarks/test_interfaces.py"], [REFINE]],
+    "sweep": [["benchmarks/test_sweep.py"]],
+    "interfaces": [["benchmarks/test_interfaces.py"], [REFINE], [VIDEOS, "-k", "demo and not autotune"]],
+    **{
+        f"max-autotune-{model}": [[VIDEOS, "-k", f"{model} and (autotune or ours) and not iterations"]]
+        for model in ("animatediff", "modelscope")
+    },
 }
-UNLIMITED = {"max-autotune": [[VIDEOS, "-k", "autotune or ours"]]}
+GROUPS = {"all": list(PARTS), "max-autotune": [name for name in PARTS if "autotune" in name]}
 
 
 def passes(arguments: list[str], deadline: float) -> bool:
@@ -38,20 +44,23 @@ def passes(arguments: list[str], deadline: float) -> bool:
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def run_part(name: str, extra: list[str]) -> bool:
-    deadline = time.monotonic() + LIMIT if name in PARTS else math.inf
+def run_part(name: str, extra: list[str], limit: float) -> bool:
+    deadline = time.monotonic() + limit
     try:
-        runs = (PARTS | UNLIMITED)[name]
-        outcomes = [passes(run if run[0] == "tests" else run + extra, deadline) for run in runs]
+        outcomes = [passes(run if run[0] == "tests" else run + extra, deadline) for run in PARTS[name]]
     except subprocess.TimeoutExpired:
-        print(f"\n{name} reached its limit of {LIMIT} s; the finished cases are saved", file=sys.stderr)
+        print(
+            f"\n{name} reached its limit of {limit} s; finished cases and compiled code are saved",
+            file=sys.stderr,
+        )
         return False
     return all(outcomes)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to the benchmarks.")
-    parser.add_argument("part", nargs="?", choices=[*PARTS, "all", *UNLIMITED], default="main")
+    parser.add_argument("part", nargs="?", choices=[*PARTS, *GROUPS], default="main")
     options, extra = parser.parse_known_args()
-    outcomes = [run_part(name, extra) for name in (PARTS if options.part == "all" else [options.part])]
+    limit = math.inf if options.part in GROUPS else LIMIT
+    outcomes = [run_part(name, extra, limit) for name in GROUPS.get(options.part, [options.part])]
     sys.exit(not all(outcomes))

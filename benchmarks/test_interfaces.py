@@ -105,4 +105,4 @@ def test_prior(benchmark, rival):
     generator = torch.Generator(timing.DEVICE)
     with RIVALS["ours" if rival == "find_prior" else "reference"](pipe):
         assert distance(find(generator=generator.manual_seed(0)), by_hand(generator.manual_seed(0))) < 1e-2
-        timing.measure(benchmark, "prior demo", rival, lambda: find(generator=generator), 3)
+        timing.measure(benchmark, "prior demo", rival, lambda: find(generator=generator), 15)

@@ -1,22 +1,26 @@
 """What nobody tuned: other sizes, dtypes, schedulers and adapters.
 
-Videos here have 4 steps (2 + 2 + 4 calls), and the paper's size is among them for comparison.
+Videos here have 4 steps (2 + 2 + 4 calls), and the paper's size is among them for comparison. A CPU runs
+small videos, and so only the cases that do not name a size.
 """
 
 import copy
+import inspect
 from contextlib import contextmanager
 from functools import partial
 
+import diffusers
 import pytest
 import torch
-from diffusers import AnimateDiffControlNetPipeline, ControlNetModel, EulerDiscreteScheduler
+from diffusers import ControlNetModel, EulerDiscreteScheduler, SparseControlNetModel
 
 from benchmarks import models, timing
 from benchmarks.rivals import PROMPT, RIVALS, pixels, video
 from freqprior_fast.accuracy import distance
 
-pytestmark = pytest.mark.gpu
 FAMILY = models.ANIMATEDIFF
+SETTINGS = FAMILY.settings | timing.SMALL
+FRAMES, SIZE = SETTINGS["num_frames"], SETTINGS["height"]
 
 
 @contextmanager
@@ -50,37 +54,110 @@ def with_lora(pipe):
         pipe.unload_lora_weights()
 
 
+def as_kind(pipe, kind, **more):
+    accepted = inspect.signature(kind).parameters
+    pipe = kind(**{name: part for name, part in pipe.components.items() if name in accepted}, **more)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def pictures(count):
+    return list(torch.rand(count, 3, SIZE, SIZE, generator=torch.Generator().manual_seed(0)))
+
+
 @contextmanager
 def with_controlnet(pipe):
     controlnet = models.build(partial(ControlNetModel, cross_attention_dim=768), timing.DEVICE, pipe.dtype)
-    pipe = AnimateDiffControlNetPipeline(**pipe.components, controlnet=controlnet)
-    pipe.set_progress_bar_config(disable=True)
-    yield pipe, {"conditioning_frames": list(torch.rand(16, 3, 512, 512))}
+    pipe = as_kind(pipe, diffusers.AnimateDiffControlNetPipeline, controlnet=controlnet)
+    yield pipe, {"conditioning_frames": pictures(FRAMES)}
 
 
-CASES = {
-    "the paper's size": sized,
-    "8 frames": partial(sized, num_frames=8),
-    "24 frames": partial(sized, num_frames=24),
-    "384×672": partial(sized, height=384, width=672),
+@contextmanager
+def with_sparsectrl(pipe):
+    make = partial(SparseControlNetModel, conditioning_channels=3, use_simplified_condition_embedding=False)
+    controlnet = models.build(make, timing.DEVICE, pipe.dtype)
+    pipe = as_kind(pipe, diffusers.AnimateDiffSparseControlNetPipeline, controlnet=controlnet)
+    yield pipe, {"conditioning_frames": pictures(1)}
+
+
+@contextmanager
+def with_pag(pipe):
+    yield as_kind(pipe, diffusers.AnimateDiffPAGPipeline), {}
+
+
+@contextmanager
+def with_ip_adapter(pipe):
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    names = [name for name in pipe.unet.attn_processors if "attn2" in name and "motion" not in name]
+    widths = [pipe.unet.get_submodule(name.removesuffix(".processor")).inner_dim for name in names]
+    projection = {"proj.weight": 0.03 * draw(4 * 768, 1024), "proj.bias": torch.zeros(4 * 768)}
+    state = {
+        "image_proj": projection | {"norm.weight": torch.ones(768), "norm.bias": torch.zeros(768)},
+        "ip_adapter": {
+            f"{2 * index + 1}.to_{role}_ip.weight": 0.02 * draw(width, 768)
+            for index, width in enumerate(widths)
+            for role in "kv"
+        },
+    }
+    pipe.load_ip_adapter(state, subfolder="", weight_name="", image_encoder_folder=None)
+    try:
+        yield pipe, {"ip_adapter_image_embeds": [draw(2, 1, 1024).to(timing.DEVICE, pipe.dtype)]}
+    finally:
+        pipe.unload_ip_adapter()
+
+
+@contextmanager
+def with_freeu(pipe):
+    pipe.enable_freeu(s1=0.9, s2=0.2, b1=1.2, b2=1.4)
+    try:
+        yield pipe, {}
+    finally:
+        pipe.disable_freeu()
+
+
+@contextmanager
+def with_free_noise(pipe):
+    pipe = copy.copy(pipe)
+    pipe.unet = copy.deepcopy(pipe.unet)  # turning it off again would leave new layers, in training mode
+    pipe.enable_free_noise(context_length=FRAMES, context_stride=FRAMES // 4)
+    yield pipe, {"num_frames": 2 * FRAMES}
+
+
+ANY_SIZE = {
     "Euler": with_euler,
     "a callback": with_callback,
     "a LoRA": with_lora,
     "ControlNet": with_controlnet,
-    "32 frames": partial(sized, num_frames=32),
-    "768×768": partial(sized, height=768, width=768),
-    "batch 4": partial(sized, prompt=[PROMPT] * 4),
-    "bf16": sized,
+    "SparseCtrl": with_sparsectrl,
+    "IP-Adapter": with_ip_adapter,
+    "FreeU": with_freeu,
+    "PAG": with_pag,
+    "FreeNoise, twice the frames": with_free_noise,
 }
+CASES = (
+    {
+        "the paper's size": sized,
+        "8 frames": partial(sized, num_frames=8),
+        "24 frames": partial(sized, num_frames=24),
+        "384×672": partial(sized, height=384, width=672),
+        **ANY_SIZE,
+        "32 frames": partial(sized, num_frames=32),
+        "768×768": partial(sized, height=768, width=768),
+        "batch 4": partial(sized, prompt=[PROMPT] * 4),
+        "bf16": sized,
+    }
+    if timing.ON_GPU
+    else {"as it is": sized, **ANY_SIZE}
+)
 oracles = {}
 
 
 @pytest.mark.parametrize("rival", ["reference", "ours"])
 @pytest.mark.parametrize("case", CASES)
 def test_enabled_call(benchmark, pipelines, case, rival):
-    dtype = torch.bfloat16 if case == "bf16" else torch.float16
+    dtype = torch.bfloat16 if case == "bf16" else timing.DTYPE
     with CASES[case](pipelines(FAMILY, dtype)) as (pipe, changes):
-        settings = FAMILY.settings | changes
+        settings = SETTINGS | changes
 
         def short(generate):
             return pixels(video(generate, **settings | {"num_inference_steps": 2}))
@@ -94,7 +171,7 @@ def test_enabled_call(benchmark, pipelines, case, rival):
             extra = {}
             if rival == "ours":
                 got, seconds = timing.stopwatch(lambda: short(generate))
-                assert distance(got, oracles[case]) < (0.3 if case == "bf16" else 0.05)
+                assert distance(got, oracles[case]) < (0.3 if case == "bf16" else timing.TOLERANCE)
                 extra = {"new_shape_seconds": round(seconds, 1)}
             run = partial(video, generate, **settings | {"num_inference_steps": 4})
             timing.measure(benchmark, f"sweep {case}", rival, run, 1, **extra)

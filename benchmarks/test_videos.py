@@ -12,9 +12,6 @@ from freqprior_fast.denoisers.fused import FusedModel
 from freqprior_fast.denoisers.vae import FusedDecoder
 
 SHORT = {"num_inference_steps": 4}
-TOLERANCE = 0.05 if timing.ON_GPU else 0.005  # two runs in half precision; rounding to bytes
-# Two cores cannot make a full-size video in minutes.
-SMALL = {} if timing.ON_GPU else {"height": 64, "width": 64, "num_frames": 8, "num_inference_steps": 10}
 
 whole_references = {}
 
@@ -39,7 +36,7 @@ def short_video(pipelines):
     @cache
     def make(family, oracle):
         with oracle(pipelines(family)) as generate:
-            return pixels(video(generate, **family.settings | SMALL | SHORT))
+            return pixels(video(generate, **family.settings | timing.SMALL | SHORT))
 
     return make
 
@@ -54,7 +51,7 @@ def test_video(benchmark, pipelines, short_video, name, rival):
         pytest.skip("diffusers has no FreeInit for ModelScope")
     if "xformers" in rival:
         pytest.importorskip("xformers.ops")
-    pipe, settings, oracle = pipelines(family), family.settings | SMALL, oracle_of(rival)
+    pipe, settings, oracle = pipelines(family), family.settings | timing.SMALL, oracle_of(rival)
     want = oracle and short_video(family, oracle)
     extra, made = {"packed_gb": packed_gb(pipe, family)} if rival == "ours" else {}, []
 
@@ -67,7 +64,7 @@ def test_video(benchmark, pipelines, short_video, name, rival):
         for _ in range(2 if "compile" in rival else 1):
             got = pixels(video(generate, **settings | SHORT))
         assert got.std() > 1
-        assert oracle is None or distance(got, want) < TOLERANCE
+        assert oracle is None or distance(got, want) < timing.TOLERANCE
         case = f"video {name}" + ("" if timing.ON_GPU else " at 8×64², 10 steps")
         timing.measure(benchmark, case, rival, lambda: made.append(video(generate, **settings)), rounds)
         if rival.startswith("ours"):
@@ -83,12 +80,15 @@ def test_video(benchmark, pipelines, short_video, name, rival):
     benchmark.extra_info.update(extra | timing.peak_memory())
 
 
-@pytest.mark.parametrize("rival", ["reference", "ours", "plain stock video"])
+@pytest.mark.parametrize(
+    "rival", ["reference", "ours", "plain stock video", *(r for r in RIVALS if "compile" in r)]
+)
 def test_demo_video(benchmark, rival):
     pipe, settings = models.load("demo", None, timing.DEVICE, timing.DTYPE)
     prompt = "a red circle moving right"
     with oracle_of(rival)(pipe) as generate:
         want = pixels(video(generate, prompt, **settings))
     with RIVALS[rival](pipe) as generate:
-        assert distance(pixels(video(generate, prompt, **settings)), want) < TOLERANCE
-        timing.measure(benchmark, "video demo", rival, lambda: video(generate, prompt, **settings), 3)
+        for _ in range(2):
+            assert distance(pixels(video(generate, prompt, **settings)), want) < timing.TOLERANCE
+        timing.measure(benchmark, "video demo", rival, lambda: video(generate, prompt, **settings), 7)

@@ -14,6 +14,9 @@ T = TypeVar("T")
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 DTYPE = torch.float16 if ON_GPU else torch.float32
+TOLERANCE = 0.05 if ON_GPU else 0.005  # between two videos in half precision; rounding to bytes
+SMALL = {} if ON_GPU else {"height": 64, "width": 64, "num_frames": 8, "num_inference_steps": 10}
+"""Two cores cannot make a full-size video in minutes."""
 
 
 def finish() -> None:

@@ -12,5 +12,4 @@ def test_a_part_passes_fails_or_stops_at_its_limit(monkeypatch, tmp_path, body, 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setattr(run, "PARTS", {"main": [["test_one.py"]]})
-    monkeypatch.setattr(run, "LIMIT", limit)
-    assert run.run_part("main", []) is passed
+    assert run.run_part("main", [], limit) is passed
