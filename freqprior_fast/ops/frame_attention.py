@@ -4,11 +4,12 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from freqprior_fast.ops import tuning
 from freqprior_fast.ops.attention import attention, fast_attention
-from freqprior_fast.ops.linear import fast_linear, linear
+from freqprior_fast.ops.linear import fast_linear, linear, product
 
 
 def by_head(weight: Tensor, heads: int) -> Tensor | None:
@@ -35,7 +36,13 @@ def frame_attention(
     x: Tensor, weight: Tensor, bias: Tensor | None, heads: int, reordered: Tensor | None
 ) -> Tensor:
     """`reordered` is `by_head(weight, heads)`, which the definition has no use for."""
-    return _in_two_steps(linear, attention, x, weight, bias, heads)
+    if not x.is_cpu:
+        return _in_two_steps(linear, attention, x, weight, bias, heads)
+    # With q, k and v apart, the pixels can count as heads, and nothing is transposed in memory.
+    parts = zip(weight.chunk(3), [None] * 3 if bias is None else bias.chunk(3), strict=True)
+    shape = (*x.shape[:2], -1, len(weight) // (3 * heads))
+    mixed = F.scaled_dot_product_attention(*(product(x, *part).view(shape).transpose(1, 2) for part in parts))
+    return mixed.transpose(1, 2).reshape(*x.shape[:-1], -1)
 
 
 def fast_frame_attention(

@@ -20,15 +20,17 @@ def as_image(matrix: Tensor) -> Tensor:
     return matrix[None, None]
 
 
-def _suits_onednn(weight: Tensor) -> bool:
-    """On a CPU, oneDNN's product beats the BLAS that torch would call, once the weights are large."""
-    large = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= 1 << 16
-    return large and weight.is_contiguous() and torch.backends.mkldnn.is_available()
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    """On a CPU, oneDNN beats the BLAS that torch would call, once the weights or the work are large."""
+    if not (weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()):
+        return False
+    large = weight.numel() >= 1 << 16 or x.numel() * weight.shape[0] >= 1 << 23
+    return large and torch.backends.mkldnn.is_available()
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
     """x·weightᵀ + bias, or the GELU of that, as a new tensor."""
-    if _suits_onednn(weight):
+    if _suits_onednn(x, weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu" if gelu else "none", [], "none")
     result = F.linear(x, weight, bias)
     return F.gelu(result) if gelu else result
@@ -37,11 +39,15 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
-    if _suits_onednn(weight):
+    if _suits_onednn(x, weight):
         result = product(x, weight, bias)
         if residual is not None:
             return torch.add(result, residual, out=result if out is None else out)
         return result if out is None else out.copy_(result)
+    if x.is_cpu and residual is not None and bias is not None:  # one pass starts the sum off with both
+        out = torch.add(residual, bias, out=out)
+        rows(out).addmm_(rows(x), weight.T)
+        return out
     out = x.new_empty((*x.shape[:-1], len(weight))) if out is None else out
     if bias is None:
         torch.mm(rows(x), weight.T, out=rows(out))
