@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from freqprior_fast.kernels.launch import launch
+from freqprior_fast.kernels.launch import cdiv, launch
 
 
 @triton.jit
@@ -34,5 +34,5 @@ def add_(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
     """`x` and `residual` are contiguous, and `bias` runs along their last axis."""
     run = math.gcd(x.shape[-1], 8)  # channels that a thread loads at once
     size = x.numel() // run
-    launch(add_kernel, triton.cdiv(size, 256), x, bias, residual, size, x.shape[-1] // run, RUN=run)
+    launch(add_kernel, cdiv(size, 256), x, bias, residual, size, x.shape[-1] // run, RUN=run)
     return x

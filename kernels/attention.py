@@ -13,7 +13,7 @@ from torch import Tensor
 
 from freqprior_fast.kernels import target
 from freqprior_fast.kernels.descriptors import describe
-from freqprior_fast.kernels.launch import launch
+from freqprior_fast.kernels.launch import cdiv, launch
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, tile: Tile) -> No
     source, sink = (describe(each, block, tma=True) if tile.bulk else each for each in (q, out))
     launch(
         attention_kernel,
-        batch * groups * heads * triton.cdiv(queries, tile.repeats * tile.queries),
+        batch * groups * heads * cdiv(queries, tile.repeats * tile.queries),
         *(source, k, v, sink, q.stride()[:3], k.stride()[:3], out.stride()[:3]),
         *(groups, heads, queries, keys, scale(dim), dim, tile.queries, *parts, tile.repeats, tile.bulk),
         WIDEN=target.gpu(q.device).interpreted,

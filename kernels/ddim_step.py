@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from freqprior_fast.kernels.launch import launch
+from freqprior_fast.kernels.launch import cdiv, launch
 
 CHANNELS, PIXELS = 4, 256  # a tile reads whole cache lines, whether `output` is channels-last or not
 
@@ -63,7 +63,7 @@ def ddim_step(
     batch, channels, frames, pixels = len(latents), *output.shape[1:]
     launch(
         ddim_step_kernel,
-        batch * triton.cdiv(channels, CHANNELS) * frames * triton.cdiv(pixels, PIXELS),
+        batch * cdiv(channels, CHANNELS) * frames * cdiv(pixels, PIXELS),
         *(latents, output, noise, history, table, index),
         *(channels, frames, pixels, output.stride()[:3], batch * output.stride(0)),
         PIXEL_STRIDE=output.stride(3),

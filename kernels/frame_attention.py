@@ -11,7 +11,7 @@ from torch import Tensor
 from freqprior_fast.kernels import target
 from freqprior_fast.kernels.attention import dot, scale
 from freqprior_fast.kernels.descriptors import describe, opened
-from freqprior_fast.kernels.launch import launch
+from freqprior_fast.kernels.launch import cdiv, launch
 from freqprior_fast.kernels.matmul import halves
 
 _ROWS = 128
@@ -86,7 +86,7 @@ def frame_attention(x: Tensor, by_head: Tensor, heads: int) -> Tensor:
     gpu, dim = target.gpu(x.device), len(by_head) // (3 * heads)
     narrow = dim == 40  # two programs then fit a multiprocessor, and one's epilogue hides behind the other
     padded = max(16, triton.next_power_of_2(frames))
-    tiles = videos * heads * triton.cdiv(pixels, _ROWS // padded)
+    tiles = videos * heads * cdiv(pixels, _ROWS // padded)
     out = x.new_empty((videos, frames, pixels, heads * dim))
     launch(
         frame_attention_kernel,

@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from freqprior_fast.kernels import target
-from freqprior_fast.kernels.launch import launch
+from freqprior_fast.kernels.launch import cdiv, launch
 
 _CHUNKS = 128
 
@@ -306,15 +306,15 @@ class Norm:
         strip = math.gcd(own, channels, 64)
         columns, slots = samples * channels // strip, self.groups + channels // strip - 1
         # The slots that one strip's groups fill. At least 16, so that all usual widths share one kernel.
-        near = triton.cdiv(strip, self.size) + 1 + 2 * triton.cdiv(self.size, strip)
+        near = cdiv(strip, self.size) + 1 + 2 * cdiv(self.size, strip)
         options = {"STRIP": strip, "SLOTS": max(16, triton.next_power_of_2(near))}
         step = 4096 // strip
 
         def span(parts: int) -> int:
-            return triton.cdiv(rows, max(parts, 1) * step) * step
+            return cdiv(rows, max(parts, 1) * step) * step
 
         summed = span(min(8 * gpu.multiprocessors // columns, _CHUNKS))
-        chunks = triton.cdiv(rows, summed)
+        chunks = cdiv(rows, summed)
         sums = self.x.new_empty((samples, slots, chunks, 2), dtype=torch.float32)
         inputs, sizes = (self.x, self.skip, self.shift, sums), (*self.sizes, slots, chunks)
         launch(group_sums_kernel, columns * chunks, *inputs, *sizes, summed, ROWS=step // 4, **options)
@@ -323,7 +323,7 @@ class Norm:
         written = span(5 * waves * gpu.multiprocessors // columns)
         launch(
             group_norm_kernel,
-            columns * triton.cdiv(rows, written),
+            columns * cdiv(rows, written),
             *(*inputs, self.weight, self.bias, out, *sizes, written, self.eps),
             ROWS=step,
             CHUNKS=8 if chunks <= 8 else _CHUNKS,

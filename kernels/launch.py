@@ -11,6 +11,11 @@ compiling = ContextVar("compiling", default=False)
 """Whether launches only compile, and so leave their outputs unwritten."""
 
 
+def cdiv(count: int, size: int) -> int:
+    """For the host, where `triton.cdiv` spends microseconds unwrapping constexprs."""
+    return -(-count // size)
+
+
 def launch(kernel: Any, programs: int, *arguments: object, **options: object) -> None:
     """Run `programs` programs, on the one axis of a grid that goes past 65,535."""
     kernel.run(*arguments, grid=(programs,), warmup=compiling.get(), **options)

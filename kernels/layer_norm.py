@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from freqprior_fast.kernels.launch import launch
+from freqprior_fast.kernels.launch import cdiv, launch
 
 
 @triton.jit(do_not_specialize=["rows", "pixels", "frames"])
@@ -38,11 +38,11 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, pixels: int, eps: flo
     """Normalise the rows of `x` (rows, C). Row r takes row r // pixels of `bias` (frames, C), cyclically."""
     rows, channels = x.shape
     width = triton.next_power_of_2(channels)
-    block = triton.cdiv(2048, width)
+    block = cdiv(2048, width)
     out = x.new_empty(x.shape)
     launch(
         layer_norm_kernel,
-        triton.cdiv(rows, block),
+        cdiv(rows, block),
         *(x, weight, bias, out, rows, x.stride(0), pixels, len(bias), eps),
         CHANNELS=channels,
         WIDTH=width,

@@ -9,6 +9,7 @@ case of one tap on a one-row image.
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import triton
 import triton.language as tl
@@ -17,7 +18,7 @@ from torch import Tensor
 from freqprior_fast.kernels import target
 from freqprior_fast.kernels.attention import dot
 from freqprior_fast.kernels.descriptors import describe, opened
-from freqprior_fast.kernels.launch import launch
+from freqprior_fast.kernels.launch import cdiv, launch
 
 
 @dataclass(frozen=True)
@@ -219,10 +220,11 @@ def matmul_kernel(
         )
 
 
+@lru_cache(1024)
 def _box(rows: int, image: tuple[int, ...]) -> tuple[int, ...]:
     """The (n, h, w) block of `rows` pixels that pads `image` least. There are few, as each is compiled."""
     boxes = [(rows // 16, 4, 4), (1, rows // 16, 16), (1, 1, rows), (rows // 4, 2, 2), (rows // 8, 8, 1)]
-    return min(boxes, key=lambda box: math.prod(map(triton.cdiv, image, box)))
+    return min(boxes, key=lambda box: math.prod(map(cdiv, image, box)))
 
 
 def matmul(
@@ -245,8 +247,8 @@ def matmul(
     parts, tma = weight.shape[0] // width, gpu.tma
     box = _box(tile.rows, image)
     columns = tile.columns // parts
-    across = triton.cdiv(width, columns + tile.tail)
-    tiles_n, tiles_h, tiles_w = map(triton.cdiv, image, box)
+    across = cdiv(width, columns + tile.tail)
+    tiles_n, tiles_h, tiles_w = map(cdiv, image, box)
     boxes = tiles_n * tiles_h * tiles_w
     tiles = boxes * across
     band = 16 if across > 16 else 1  # wide weights do not stay in the cache

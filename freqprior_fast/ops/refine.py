@@ -109,7 +109,7 @@ class TritonRefiner(KernelRefiner):
     def launch(
         self, z: Tensor, epsilon: Tensor | None, draws: Draws, weights: Weights, stream: int
     ) -> Tensor:
-        from freqprior_fast.kernels.launch import launch
+        from freqprior_fast.kernels.launch import cdiv, launch
         from freqprior_fast.kernels.refine import refine_blend, refine_prologue
 
         draws = draws.unbind(1) if isinstance(draws, Tensor) else draws
@@ -117,9 +117,9 @@ class TritonRefiner(KernelRefiner):
         size, bins, volumes = z.numel() // batch, self.tables.numel() // count, batch * channels
         parts = z.new_empty((count, *z.shape), dtype=torch.float32)
         operands = (parts, z, epsilon, *draws, *[d.stride(0) for d in draws], *weights)
-        launch(refine_prologue, batch * -(-size // self.BLOCK), *operands, batch, size, count, self.BLOCK)
+        launch(refine_prologue, batch * cdiv(size, self.BLOCK), *operands, batch, size, count, self.BLOCK)
         spectra = torch.fft.rfftn(parts, dim=FHW).contiguous()
         del parts
         operands = (torch.view_as_real(spectra), self.tables, volumes, bins, count, self.BLOCK)
-        launch(refine_blend, volumes * -(-bins // self.BLOCK), *operands)
+        launch(refine_blend, volumes * cdiv(bins, self.BLOCK), *operands)
         return torch.fft.irfftn(spectra[0], z.shape[-3:], FHW, norm="forward").to(z.dtype).contiguous()

@@ -16,7 +16,7 @@ Kind = Literal["linear", "geglu", "conv", "upsample"]
 
 
 @cache
-def offered(kind: Kind, width: int, itemsize: int, gpu: "Gpu") -> list["Tile"]:
+def offered(kind: Kind, width: int, itemsize: int, gpu: "Gpu") -> dict[str, "Tile"]:
     """The tiles for `width` output channels: only proven winners, as each takes a second to compile."""
     from freqprior_fast.kernels.matmul import Tile
 
@@ -38,7 +38,7 @@ def offered(kind: Kind, width: int, itemsize: int, gpu: "Gpu") -> list["Tile"]:
             tiles.append(Tile(256, 128, warps=8, resident=1, store=128, transposed=True))
         else:
             tiles.append(Tile(128, 64, stages=4, transposed=True))
-    return [tile for tile in tiles if tile.shared_bytes(itemsize) <= gpu.shared_bytes]
+    return {f"triton {tile}": tile for tile in tiles if tile.shared_bytes(itemsize) <= gpu.shared_bytes}
 
 
 def candidates(kind: Kind, out: Tensor, run: Callable[[Callable[..., None]], object]) -> tuning.Candidates:
@@ -51,4 +51,4 @@ def candidates(kind: Kind, out: Tensor, run: Callable[[Callable[..., None]], obj
         return out
 
     tiles = offered(kind, out.shape[-1], out.itemsize, gpu(out.device))
-    return {f"triton {tile}": partial(launch, tile) for tile in tiles}
+    return {name: partial(launch, tile) for name, tile in tiles.items()}

@@ -32,13 +32,16 @@ _lock = threading.RLock()  # a candidate may be made of ops that are tuned thems
 
 def aligned(*tensors: Tensor | None) -> bool:
     """Whether every row of each tensor is contiguous, and starts and ends on a multiple of 16 bytes."""
-    return all(
-        t.stride(-1) == 1
-        and t.data_ptr() % 16 == 0
-        and all(n * t.itemsize % 16 == 0 for n in (t.shape[-1], *t.stride()[:-1]))
-        for t in tensors
-        if t is not None
-    )
+    for tensor in tensors:
+        if tensor is not None:
+            *strides, last = tensor.stride()
+            if (
+                last != 1
+                or tensor.data_ptr() % 16
+                or math.gcd(tensor.shape[-1], *strides) * tensor.itemsize % 16
+            ):
+                return False
+    return True
 
 
 def _path(device: torch.device) -> Path:
@@ -123,26 +126,29 @@ class FirstRuns:
         return network(x)
 
 
+def _ours(candidates: Candidates) -> Callable[[], Tensor]:
+    return candidates[min(candidates, key=lambda name: not name.startswith("triton"))]
+
+
 def run_fastest(problem: str, like: Tensor, candidates: Candidates) -> Tensor:
     """The result of the candidate that is fastest for `problem`, on the device and in the dtype of `like`.
 
     Where time must not decide (in the interpreter, and in torch's deterministic mode), it is the first of
     our own kernels.
     """
-    from freqprior_fast.kernels.launch import compiling
-
-    ours = candidates[min(candidates, key=lambda name: not name.startswith("triton"))]
     if like.is_cpu or len(candidates) == 1 or torch.are_deterministic_algorithms_enabled():
-        return ours()
+        return _ours(candidates)()
     problem = f"{problem} {like.dtype}"
     with _lock:
         known = timings(like.device)
         if not candidates.keys() <= known.get(problem, {}).keys():
+            from freqprior_fast.kernels.launch import compiling
+
             if compiling.get():  # the libraries make their plans meanwhile
                 for name, run in candidates.items():
                     with _may_decline(name):
                         run()
-                return ours()
+                return _ours(candidates)()
             known[problem] = _measure(candidates)
             _save(like.device)
     return candidates[min(candidates, key=known[problem].__getitem__)]()
