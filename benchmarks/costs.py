@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from benchmarks import models
+from freqprior_fast.denoisers.controlnet import FusedControlNet
 from freqprior_fast.ops.table import TORCH, Ops
 
 
@@ -78,6 +79,9 @@ class Trace(TorchDispatchMode):
 
         return traced
 
+    def ops(self) -> Ops:
+        return Ops(*(self.whole(op.name, getattr(TORCH, op.name)) for op in fields(Ops)))
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         out = func(*args, **kwargs)
@@ -92,8 +96,7 @@ class Trace(TorchDispatchMode):
 
 def trace_fused(family: models.Family, unet: Any) -> list[Call]:
     trace = Trace()
-    ops = Ops(*(trace.whole(op.name, getattr(TORCH, op.name)) for op in fields(Ops)))
-    call = models.fused_call(family, unet, ops)
+    call = models.fused_call(family, unet, trace.ops())
     with trace:
         call()
     return trace.calls
@@ -115,6 +118,22 @@ def trace_stock(family: models.Family, unet: Any) -> list[Call]:
     return trace.calls
 
 
+def trace_controlnet() -> dict[str, list[Call]]:
+    """One step's call of the ControlNet beside AnimateDiff, stock and fused."""
+    module = models.build(models.controlnet, "meta", torch.float16)
+    _, timestep, arguments = models.call_inputs(models.ANIMATEDIFF, module)
+    text = arguments["encoder_hidden_states"]
+    sample, frames = text.new_empty(32, 4, 64, 64), text.new_empty(32, 3, 512, 512)
+    stock, fused, model = Trace(), Trace(), FusedControlNet(module, kernels=False)
+    with _fused_sdpa(stock), stock:
+        module(sample, timestep, text, frames)
+    model.ops = fused.ops()
+    control = model.bind(text, [frames], None, copies=2)
+    with fused:
+        control(sample, timestep, [1.0], guess_mode=False)
+    return {"stock": stock.calls, "fused": fused.calls}
+
+
 def totals(calls: list[Call]) -> tuple[float, float, int]:
     """TFLOP, GB and launches."""
     return (
@@ -126,12 +145,13 @@ def totals(calls: list[Call]) -> tuple[float, float, int]:
 
 def table() -> str:
     lines = ["| model | denoiser | TFLOP | GB | launches |", "|---|---|--:|--:|--:|"]
+    traces = {}
     for family in models.FAMILIES.values():
         unet = models.build(family.unet, "meta", torch.float16)
-        for name, trace in [("stock", trace_stock), ("fused", trace_fused)]:
-            lines.append(
-                "| {} | {} | {:.2f} | {:.1f} | {:,} |".format(family.name, name, *totals(trace(family, unet)))
-            )
+        traces[family.name] = {"stock": trace_stock(family, unet), "fused": trace_fused(family, unet)}
+    for model, forms in (traces | {"controlnet": trace_controlnet()}).items():
+        for name, calls in forms.items():
+            lines.append("| {} | {} | {:.2f} | {:.1f} | {:,} |".format(model, name, *totals(calls)))
     return "\n".join(lines)
 
 

@@ -9,6 +9,7 @@ import torch
 from diffusers import (
     AnimateDiffPipeline,
     AutoencoderKL,
+    ControlNetModel,
     DDIMScheduler,
     DiffusionPipeline,
     TextToVideoSDPipeline,
@@ -78,6 +79,11 @@ def vae() -> AutoencoderKL:
         layers_per_block=2,
         sample_size=512,
     )
+
+
+def controlnet() -> ControlNetModel:
+    """Stable Diffusion 1.5's."""
+    return ControlNetModel(cross_attention_dim=768)
 
 
 def pipeline(family: Family, device: str | torch.device, dtype: torch.dtype) -> Any:

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks import models
 from freqprior_fast.kernels import target
-from freqprior_fast.kernels.launch import compile_ahead
+from freqprior_fast.kernels.launch import compile_ahead, compiling
 from freqprior_fast.ops import tuning
 from freqprior_fast.ops.table import KERNELS
 
@@ -33,9 +34,14 @@ def pretend(capability: int) -> list[Any]:
     triton.runtime.driver.set_active(driver)
     target.gpu = lambda device: target.Gpu(capability, SHARED_BYTES[capability], 132)
     tuning.timings = lambda device: {}
-    mode = triton.AsyncCompileMode  # no later launch will report a failure
-    triton.AsyncCompileMode = lambda pool, ignore_errors: mode(pool)
     return built
+
+
+def check_compiled(work: Callable[[], object]) -> None:
+    """Exit if a real run of `work` would still have a kernel to compile."""
+    triton.knobs.runtime.jit_cache_hook = lambda repr, **_: sys.exit(f"not compiled ahead: {repr}")
+    compiling.set(True)
+    work()
 
 
 def seconds_to_compile(family: models.Family) -> float:
@@ -45,8 +51,10 @@ def seconds_to_compile(family: models.Family) -> float:
     call = models.fused_call(family, unet, KERNELS)
     start = time.perf_counter()
     compile_ahead(call)
+    seconds = time.perf_counter() - start
     assert built
-    return time.perf_counter() - start
+    check_compiled(call)
+    return seconds
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from functools import partial
 import diffusers
 import pytest
 import torch
-from diffusers import ControlNetModel, EulerDiscreteScheduler, SparseControlNetModel
+from diffusers import EulerDiscreteScheduler, SparseControlNetModel
 
 from benchmarks import models, timing
 from benchmarks.rivals import PROMPT, RIVALS, pixels, video
@@ -67,7 +67,7 @@ def pictures(count):
 
 @contextmanager
 def with_controlnet(pipe):
-    controlnet = models.build(partial(ControlNetModel, cross_attention_dim=768), timing.DEVICE, pipe.dtype)
+    controlnet = models.build(models.controlnet, timing.DEVICE, pipe.dtype)
     pipe = as_kind(pipe, diffusers.AnimateDiffControlNetPipeline, controlnet=controlnet)
     yield pipe, {"conditioning_frames": pictures(FRAMES)}
 

@@ -1,4 +1,8 @@
-"""Telling a lack of memory, which passes, from a fault, which is remembered."""
+"""Telling a lack of memory from a fault, which is remembered; and holding the garbage collector off."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -9,3 +13,14 @@ def out_of_memory(error: BaseException) -> bool:
         s in str(error) for s in ("out of memory", "ALLOC_FAILED")
     )
     return worded or isinstance(error, torch.OutOfMemoryError)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,14 +1,19 @@
 """Launching a kernel or, ahead of a network's first run, compiling all its kernels side by side."""
 
+import warnings
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextvars import Context, ContextVar
 from typing import Any
 
 import triton
 
+from freqprior_fast.memory import collector_paused
+
 compiling = ContextVar("compiling", default=False)
 """Whether launches only compile, and so leave their outputs unwritten."""
+
+_rehearsed: dict[int, Any] = {}
 
 
 def cdiv(count: int, size: int) -> int:
@@ -18,30 +23,55 @@ def cdiv(count: int, size: int) -> int:
 
 def launch(kernel: Any, programs: int, *arguments: object, **options: object) -> None:
     """Run `programs` programs, on the one axis of a grid that goes past 65,535."""
-    kernel.run(*arguments, grid=(programs,), warmup=compiling.get(), **options)
-
-
-def _with_launcher(build: Callable[[], Any]) -> Any:
-    """Triton 3.6 also builds a C launcher for each kernel. Making one here leaves it in the cache."""
-    kernel = build()
-    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
-    return kernel
+    if warmup := compiling.get():
+        _rehearsed[id(kernel)] = kernel
+    kernel.run(*arguments, grid=(programs,), warmup=warmup, **options)
 
 
 class _Compilers(ThreadPoolExecutor):
+    abandoned = False
+
     def submit(self, build: Callable[..., Any], /, *_: Any, **__: Any) -> Future[Any]:
-        return super().submit(_with_launcher, build)
+        return super().submit(self._with_launcher, build)
+
+    def _with_launcher(self, build: Callable[[], Any]) -> Any:
+        """Triton 3.6 also builds a C launcher for each kernel. Making one here leaves it in the cache."""
+        if self.abandoned:
+            raise CancelledError
+        kernel = build()
+        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+        return kernel
+
+
+def _forget_unfinished() -> None:
+    """Triton 3.8 keeps a failed build in the kernel's place, and would raise its error at every launch."""
+    for kernel in list(_rehearsed.values()):
+        for variants, *_ in list(getattr(kernel, "device_caches", {}).values()):  # the interpreter has none
+            for key, variant in list(variants.items()):
+                if isinstance(variant, triton.FutureKernel):
+                    variants.pop(key, None)
+
+
+def _rehearse(work: Callable[[], object], pool: _Compilers) -> None:
+    compiling.set(True)
+    with triton.AsyncCompileMode(pool, ignore_errors=True):
+        try:
+            work()
+        except BaseException:
+            pool.abandoned = True
+            raise
 
 
 def compile_ahead(work: Callable[[], object]) -> None:
     """Compile the kernels that `work` launches, on all cores. Whatever `work` computes is garbage.
 
-    A kernel that does not compile raises its error when it is really launched.
+    A kernel that fails here is compiled again when it is really launched, and only then raises.
     """
-
-    def rehearse() -> None:
-        compiling.set(True)
-        with _Compilers() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
-            work()
-
-    Context().run(rehearse)  # so that no setting outlives it, even after Ctrl-C
+    # Two things that Triton calls are not safe in threads: `catch_warnings`, and `ast.parse` if the
+    # collector runs inside it (python/cpython#106905).
+    with warnings.catch_warnings(), collector_paused(), _Compilers() as pool:
+        try:
+            Context().run(_rehearse, work, pool)  # so that no setting outlives it, even after Ctrl-C
+        finally:
+            pool.abandoned = True
+            _forget_unfinished()

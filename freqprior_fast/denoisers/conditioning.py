@@ -28,7 +28,7 @@ class Conditioning:
             buffers: Sequence[Tensor | None] = self._projected.get(attention) or [None] * len(prompts)
             self._projected[attention] = [
                 TORCH.linear(tokens, linear.weight, linear.bias, out=buffer)
-                for linear, tokens, buffer in zip(attention.prompts, prompts, buffers, strict=False)
+                for linear, tokens, buffer in zip(attention.prompts, prompts, buffers, strict=True)
             ]
 
     def shifts(self, embedding: Tensor) -> Tensor:

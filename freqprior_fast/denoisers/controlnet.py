@@ -14,8 +14,9 @@ from freqprior_fast.denoisers.conditioning import Conditioning
 from freqprior_fast.denoisers.layers import Borrowed, Conv, Linear, Pass
 from freqprior_fast.denoisers.packing import Packing, plain_mode
 from freqprior_fast.denoisers.reader import Reader
-from freqprior_fast.denoisers.transformers import check_frames
+from freqprior_fast.denoisers.transformers import attentions_of, check_frames
 from freqprior_fast.denoisers.unet import Blocks, Embedding, read_down, run_blocks
+from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.ops.table import KERNELS, TORCH, Ops
 from freqprior_fast.ops.tuning import FirstRuns
 
@@ -38,6 +39,8 @@ class _Net:
         taps = (*module.controlnet_down_blocks, module.controlnet_mid_block)
         if len(taps) != len(stages) or config.controlnet_conditioning_channel_order not in ("rgb", "bgr"):
             reader.refuse(module, "has unusual outputs or an unknown channel order")
+        if any(len(each.prompts) > 1 or each.pag_parts for each in attentions_of(sum(stages, ()))):
+            reader.refuse(module, "has IP-Adapter's or PAG's processors")
         sparse = type(module) is SparseControlNetModel
         return cls(
             Embedding.read(reader, module.time_proj, module.time_embedding),
@@ -149,6 +152,8 @@ class FusedControlNet:
     def bind(self, text: Tensor, frames: Sequence[Tensor], mask: Tensor | None, copies: int) -> Control:
         """Reread the weights, or say why not. The batch of a ControlNet is `copies` equal parts."""
         nets = self.packing.refresh()
+        if len(frames) != len(nets):
+            raise UnsupportedError(f"{len(nets)} ControlNets were given {len(frames)} sets of frames")
         like = nets[0].time.first.weight
         with plain_mode(like.device):
             hints = [net.embed(each, mask, copies) for net, each in zip(nets, frames, strict=True)]

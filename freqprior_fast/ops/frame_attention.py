@@ -41,8 +41,8 @@ def frame_attention(
     # With q, k and v apart, the pixels can count as heads, and nothing is transposed in memory.
     parts = zip(weight.chunk(3), [None] * 3 if bias is None else bias.chunk(3), strict=True)
     shape = (*x.shape[:2], -1, len(weight) // (3 * heads))
-    mixed = F.scaled_dot_product_attention(*(product(x, *part).view(shape).transpose(1, 2) for part in parts))
-    return mixed.transpose(1, 2).reshape(*x.shape[:-1], -1)
+    q, k, v = (product(x, *part).view(shape).transpose(1, 2) for part in parts)
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(*x.shape[:-1], -1)
 
 
 def fast_frame_attention(

@@ -1,12 +1,13 @@
 """CUDA graph capture."""
 
-import gc
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Protocol
 
 import torch
+
+from freqprior_fast.memory import collector_paused
 
 Replay = Callable[[], None]
 
@@ -38,10 +39,9 @@ class CudaRecorder:
             # (pytorch/pytorch#193402). Clearing on both sides puts ours in this pool, for this graph alone.
             torch._C._cuda_clearCublasWorkspaces()
             torch.cuda.empty_cache()  # the pool takes the place of what the warm-up left cached
-            collecting = gc.isenabled()
-            gc.disable()  # destroying another graph would invalidate this capture
             try:
-                with torch.cuda.stream(torch.cuda.Stream()):
+                # Destroying another graph would invalidate this capture.
+                with collector_paused(), torch.cuda.stream(torch.cuda.Stream()):
                     graph.capture_begin(self._pool, capture_error_mode="thread_local")
                     try:
                         function()
@@ -49,8 +49,6 @@ class CudaRecorder:
                         self._end(graph)
             finally:
                 torch._C._cuda_clearCublasWorkspaces()
-                if collecting:
-                    gc.enable()
         return graph.replay
 
     def _end(self, graph: torch.cuda.CUDAGraph) -> None:

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from diffusers import MultiControlNetModel, SparseControlNetModel
+from diffusers.models.attention_processor import IPAdapterAttnProcessor2_0, PAGIdentitySelfAttnProcessor2_0
 
 from freqprior_fast import UnsupportedError
 from freqprior_fast.accuracy import distance
@@ -105,3 +106,14 @@ def test_what_is_not_modelled_is_refused(config, reason):
     sample, text, frames = draw()
     with pytest.raises(UnsupportedError, match=reason):
         fused(make(**config), sample, text, [frames])
+
+
+@pytest.mark.parametrize(
+    ("name", "processor"),
+    [("attn2", IPAdapterAttnProcessor2_0(WIDTH, WIDTH)), ("attn1", PAGIdentitySelfAttnProcessor2_0())],
+)
+def test_processors_that_only_a_unet_is_fed_for_are_refused(name, processor):
+    module, (sample, text, frames) = make(torch.float32), draw(torch.float32)
+    getattr(module.mid_block.attentions[0].transformer_blocks[0], name).set_processor(processor)
+    with pytest.raises(UnsupportedError, match="processors"):
+        fused(torch.nn.Module.to(module, DEVICE), sample, text, [frames])

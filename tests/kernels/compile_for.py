@@ -15,8 +15,8 @@ import torch
 import triton
 from triton.runtime.cache import get_cache_manager
 
-from benchmarks.offline import pretend
-from freqprior_fast.kernels.launch import compile_ahead, compiling
+from benchmarks.offline import check_compiled, pretend
+from freqprior_fast.kernels.launch import compile_ahead
 from freqprior_fast.ops.ddim_step import COLUMNS, ddim_step
 from freqprior_fast.ops.refine import TritonRefiner
 from freqprior_fast.ops.table import KERNELS
@@ -57,9 +57,6 @@ def launch_all():
 if __name__ == "__main__":
     kernels = pretend(int(sys.argv[2]))
     compile_ahead(launch_all)
-    # A real first run would now compile nothing.
-    triton.knobs.runtime.jit_cache_hook = lambda repr, **_: sys.exit(f"not compiled ahead: {repr}")
-    compiling.set(True)
-    launch_all()
+    check_compiled(launch_all)
     for kernel in kernels:
         print(json.dumps({"name": kernel.name, "spilled": spilled_bytes(kernel), "shared": kernel.shared}))

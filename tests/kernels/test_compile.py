@@ -78,3 +78,10 @@ def test_other_dtypes_and_frame_counts_fit_a_consumer_card(traces, tmp_path):
         )
 
     assert compiled(tmp_path, as_dtype(torch.bfloat16) + as_dtype(torch.float32), 120)
+
+
+def test_the_fused_controlnet_saves_arithmetic_and_half_the_traffic_and_compiles(tmp_path):
+    traces = costs.trace_controlnet()
+    stock, fused = map(costs.totals, traces.values())
+    assert 0.8 * stock[0] < fused[0] < stock[0] and fused[1] < stock[1] / 2
+    assert compiled(tmp_path, calls_of(traces["fused"]), 90)

@@ -1,6 +1,7 @@
 """What the pipeline's own loop calls in place of its ControlNet."""
 
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
@@ -26,12 +27,12 @@ def _last_frames(residuals: list[Tensor]) -> Tensor:
 class ControlStandIn:
     """Answers one run's calls of `pipe.controlnet`, on the fused blocks where the loop is diffusers' own.
 
-    That loop passes the same frames at every step, and changes the prompt only through a callback.
+    That loop changes the frames and the prompt only through a callback.
     """
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._paired: bool | None = None  # whether both halves of the conditioning frames are equal
+        self._compared = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._call
@@ -40,15 +41,13 @@ class ControlStandIn:
         return call.session.with_room(partial(call.pipe.controlnet, *args, **kwargs))
 
     def _answer(self, sample: Tensor, timestep: Tensor, **kwargs: Any) -> Any:
-        control = self._call.session.while_trusted(
-            "controlnet", partial(self._proven, sample, timestep, kwargs)
-        )
-        if control is None:
-            return self._call.pipe.controlnet(sample, timestep, **kwargs)
-        *skips, middle = control(
-            sample, timestep, _listed(kwargs["conditioning_scale"]), kwargs["guess_mode"]
-        )
-        return skips, middle
+        session, scales = self._call.session, _listed(kwargs["conditioning_scale"])
+        if not all(isinstance(scale, Real) for scale in scales):
+            session.pass_over("controlnet", "a conditioning scale is not a plain number")
+        elif control := session.while_trusted("controlnet", partial(self._proven, sample, timestep, kwargs)):
+            *skips, middle = control(sample, timestep, scales, kwargs["guess_mode"])
+            return skips, middle
+        return self._call.pipe.controlnet(sample, timestep, **kwargs)
 
     def _proven(self, sample: Tensor, timestep: Tensor, kwargs: dict[str, Any]) -> Control | None:
         session, module = self._call.session, self._call.pipe.controlnet
@@ -88,11 +87,10 @@ class ControlStandIn:
         if len(text) != prompts or any(len(each) not in batches for each in frames):
             raise UnsupportedError("it needs a prompt and a conditioning frame for each frame of the batch")
         guided = not videos and pipe.do_classifier_free_guidance and not kwargs["guess_mode"]
-        if guided and self._paired is None:
-            self._paired = all(torch.equal(*each.chunk(2)) for each in frames)
+        # Comparing waits for the device, so a run does it once, and not after each callback.
+        paired = guided and not self._compared and all(torch.equal(*each.chunk(2)) for each in frames)
+        self._compared = True
         make = partial(FusedControlNet, module, kernels=session.kernels)
         fused = session.engine.keep(("controlnet", id(module), session.kernels), make)
         with session.clock.stage("load"), lasting():
-            return fused.bind(
-                text, frames, kwargs.get("conditioning_mask"), 2 if guided and self._paired else 1
-            )
+            return fused.bind(text, frames, kwargs.get("conditioning_mask"), 2 if paired else 1)

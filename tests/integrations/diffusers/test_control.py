@@ -76,6 +76,29 @@ def test_two_controlnets(bound):
     assert_fused(pipe, bound, [2])
 
 
+@pytest.mark.parametrize(
+    ("sets", "scale", "reason"),
+    [
+        (2, torch.linspace(0, 1, 4, device=DEVICE).repeat(2).view(8, 1, 1, 1), "not a plain number"),
+        (1, 1.0, "1 sets of frames"),
+    ],
+    ids=["a scale for each frame", "too few sets of frames"],
+)
+def test_what_only_the_stock_controlnets_take_goes_to_them(sets, scale, reason):
+    pipe = animatediff(diffusers.AnimateDiffControlNetPipeline, controlnet=[controlnet(), controlnet()])
+    frames = [images(4), images(4, 90)][:sets]
+    assert_matches_reference(pipe, conditioning_frames=frames, controlnet_conditioning_scale=[scale, 0.5])
+    assert reason in str(fp.report(pipe))
+
+
+def test_an_offloaded_controlnet_runs_as_it_is():
+    pipe = controlled()
+    want = run_reference(pipe, conditioning_frames=images(4))
+    pipe.controlnet.enable_group_offload(DEVICE, offload_type="leaf_level")
+    assert_close(run(fp.enable(pipe), conditioning_frames=images(4)), want)
+    assert "the fused ControlNet: ControlNetModel.conv_in has a hook" in str(fp.report(pipe))
+
+
 def test_the_conditioning_reaches_the_search():
     pipe = controlled()
     first, second = (
@@ -157,20 +180,24 @@ def test_a_subclass_that_controls_only_the_guided_half(bound):
     assert_fused(pipe, bound, [1])
 
 
-def test_a_callback_that_changes_the_controlnet_and_the_prompt(bound):
+def test_a_callback_that_changes_the_controlnet_the_prompt_and_the_frames(bound):
     def callback(pipe, index, timestep, tensors):
         pipe.controlnet.controlnet_cond_embedding.conv_out.weight.data.mul_(-2)
         pipe.controlnet.mid_block.resnets[0].conv1.weight.data.neg_()
+        if index == 1:
+            tensors.pop("conditioning_frames")[:4] = 0
         return {"prompt_embeds": tensors["prompt_embeds"].flip(0)}
 
     arguments = {
         "conditioning_frames": images(4),
         "callback_on_step_end": callback,
-        "callback_on_step_end_tensor_inputs": ["prompt_embeds"],
+        "callback_on_step_end_tensor_inputs": ["prompt_embeds", "conditioning_frames"],
     }
-    pipe = fp.enable(controlled(), **FASTEST)
-    assert_close(run(pipe, **arguments), run_reference(controlled(), **arguments))
-    assert_fused(pipe, bound, [2] * 4)
+    pipe, plain = fp.enable(controlled(), **FASTEST), controlled()
+    for each in (pipe, plain):
+        each._callback_tensor_inputs = arguments["callback_on_step_end_tensor_inputs"]
+    assert_close(run(pipe, **arguments), run_reference(plain, **arguments))
+    assert_fused(pipe, bound, [2, 2, 1, 1])
 
 
 def test_new_frames_new_weights_and_a_new_controlnet_between_calls(bound):
