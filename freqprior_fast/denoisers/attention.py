@@ -39,7 +39,7 @@ def _read_images(reader: Reader, processor: Any) -> Iterator[Linear]:
         (keys, key_bias), (values, value_bias) = (read_matrix(reader, layer) for layer in layers)
         if not isinstance(scale, Real) or key_bias is not None or value_bias is not None:
             reader.refuse(processor, "has a bias, or a scale for each image")
-        yield Linear.pack(reader, torch.cat([keys, float(scale) * values.to(reader.exact)]), None)
+        yield Linear(reader.pack_joined([keys, float(scale) * values.to(reader.exact)], 0), None)
 
 
 @dataclass(frozen=True, eq=False)

@@ -77,8 +77,8 @@ class Linear:
         if any(weight.shape != layers[0][0].shape for weight, _ in layers):
             reader.refuse(modules[-1], "differs in shape from the projections beside it")
         biased = any(bias is not None for _, bias in layers)
-        bias = torch.cat([add_biases(reader, *layer) for layer in layers]) if biased else None
-        return cls.pack(reader, torch.cat([weight for weight, _ in layers]), bias)
+        bias = reader.pack_joined([add_biases(reader, *layer) for layer in layers], 0) if biased else None
+        return cls(reader.pack_joined([weight for weight, _ in layers], 0), bias)
 
     def __call__(
         self, x: Tensor, run: Pass, residual: Tensor | None = None, out: Tensor | None = None

@@ -1,5 +1,6 @@
 """Reading a user's module: recognise each layer exactly, fold its LoRAs, and pack its weights."""
 
+from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from types import MethodType
 from typing import Any, NoReturn
@@ -135,12 +136,21 @@ class Reader:
         """`tensor`, contiguous and rounded once to the model's dtype, at the address it had last time."""
         if isinstance(tensor, nn.Parameter) and tensor.is_contiguous() and not self._own:
             return tensor.detach()
+        return self._slot(tensor.shape).copy_(tensor)
+
+    def pack_joined(self, matrices: Sequence[Tensor], axis: int) -> Tensor:
+        """`pack(torch.cat(matrices, axis))`, in one pass."""
+        shape = list(matrices[0].shape)
+        shape[axis] = sum(matrix.shape[axis] for matrix in matrices)
+        return torch.cat(list(matrices), axis, out=self._slot(torch.Size(shape)))
+
+    def _slot(self, shape: torch.Size) -> Tensor:
         slots, index = self._slots, self._used
         self._used += 1
-        wanted = (tensor.shape, self.dtype, self.device)
+        wanted = (shape, self.dtype, self.device)
         if index == len(slots) or (slots[index].shape, slots[index].dtype, slots[index].device) != wanted:
-            slots[index : index + 1] = [torch.empty(tensor.shape, dtype=self.dtype, device=self.device)]
-        return slots[index].copy_(tensor)
+            slots[index : index + 1] = [torch.empty(shape, dtype=self.dtype, device=self.device)]
+        return slots[index]
 
     def finish(self, *parts: nn.Module) -> None:
         """Refuse any layer under `parts` that was not claimed."""

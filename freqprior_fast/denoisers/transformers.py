@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any, Self
 
 import torch
@@ -18,6 +19,9 @@ from freqprior_fast.denoisers.freenoise import Windows
 from freqprior_fast.denoisers.layers import Block, GroupNorm, LayerNorm, Linear, Pass, add_biases, read_matrix
 from freqprior_fast.denoisers.reader import Reader
 from freqprior_fast.errors import UnsupportedError
+
+# On a CPU, a wider fold takes longer at each reading than it saves in a whole video.
+_WIDEST_CPU_FOLD = 320
 
 
 def _attend(attentions: Iterable[tuple[LayerNorm, Attention]], run: Pass, h: Tensor) -> Tensor:
@@ -88,14 +92,24 @@ class Layer:
             )
 
 
+def _fold(reader: Reader, output: Any, proj_out: Any) -> Linear:
+    """A layer's output matrix W, and proj_out's P, as one: P·(W·g + h) = [P·W, P]·[g, h]."""
+    (inner, inner_bias), (outer, bias) = read_matrix(reader, output), read_matrix(reader, proj_out)
+    # A half-precision product sums in float32 too, and runs on tensor cores. A LoRA's layer is float32.
+    dtype = torch.promote_types(inner.dtype, outer.dtype)
+    weight = reader.pack_joined([outer.to(dtype) @ inner.to(dtype), outer], 1)
+    carried = None if inner_bias is None else outer.to(reader.exact) @ inner_bias.to(reader.exact)
+    return Linear(weight, reader.pack(add_biases(reader, weight, bias, carried)))
+
+
 @dataclass(frozen=True, eq=False)
 class Transformer:
-    """The last layer's output matrix W is folded into proj_out's P: P·(W·g + h) = [P·W, P]·[g, h]."""
+    """`outputs` are the layers' last linear layers, but for one that is folded into `leave`."""
 
     norm: GroupNorm
     enter: Linear
     layers: tuple[Layer, ...]
-    between: tuple[Linear, ...]
+    outputs: tuple[Linear, ...]
     leave: Linear
 
     @classmethod
@@ -108,26 +122,26 @@ class Transformer:
         if not blocks:
             reader.refuse(module, "has no layers")
         layers = tuple(Layer.read(reader, block, over_frames) for block in blocks)
-        inner, inner_bias = read_matrix(reader, blocks[-1].ff.net[2])
-        outer, bias = read_matrix(reader, module.proj_out)
-        outer = outer.to(reader.exact)
-        weight = torch.cat([outer @ inner.to(reader.exact), outer], 1)
-        carried = None if inner_bias is None else outer @ inner_bias.to(reader.exact)
+        outputs = [block.ff.net[2] for block in blocks]
+        if reader.device.type == "cpu" and len(layers[-1].norm.weight) > _WIDEST_CPU_FOLD:
+            leave = Linear.read(reader, module.proj_out)
+        else:
+            leave = _fold(reader, outputs.pop(), module.proj_out)
         return cls(
             GroupNorm.read(reader, module.norm, across_frames=over_frames),
             Linear.read(reader, module.proj_in),
             layers,
-            tuple(Linear.read(reader, block.ff.net[2]) for block in blocks[:-1]),
-            Linear.pack(reader, weight, add_biases(reader, weight, bias, carried)),
+            tuple(Linear.read(reader, output) for output in outputs),
+            leave,
         )
 
     def __call__(self, x: Tensor, run: Pass) -> Tensor:
         h = self.enter(self.norm(x, run), run)
-        for layer, linear in zip(self.layers, self.between, strict=False):
-            gated, h = layer(h, run).tensor_split([-h.shape[-1]], -1)
-            h = linear(gated, run, residual=h)
-        joined = self.layers[-1](h, run)
-        return self.leave(joined, run, residual=x if len(x) == len(joined) else run.widen(x))
+        for layer, output in zip_longest(self.layers, self.outputs):
+            width, h = h.shape[-1], layer(h, run)
+            if output:
+                h = output(h[..., :-width], run, residual=h[..., -width:])
+        return self.leave(h, run, residual=x if len(x) == len(h) else run.widen(x))
 
 
 def _layers(blocks: Iterable[Block]) -> list[Layer]:

@@ -7,6 +7,7 @@ import torch
 from diffusers.models import attention_processor as processors
 from diffusers.models import embeddings
 from diffusers.utils.torch_utils import fourier_filter
+from torch.utils._pytree import tree_map
 
 from freqprior_fast import UnsupportedError
 from freqprior_fast.accuracy import distance
@@ -186,7 +187,7 @@ def test_all_four_on_the_kernels():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_all_four_in_half_precision_are_as_close_to_float32_as_stock(dtype):
     unet, *inputs = with_all_four(dtype, (1, 4, 4, 8, 8))
-    wide = torch.utils._pytree.tree_map(torch.Tensor.float, inputs)
+    wide = tree_map(torch.Tensor.float, inputs)
     want = run_stock(copy.deepcopy(unet).float(), *wide, 3)
     ours = run_fused(unet, *inputs, 3, kernels=DEVICE.type == "cuda")
     assert distance(ours, want) <= 2 * distance(run_stock(unet, *inputs, 3), want)

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from freqprior_fast.accuracy import distance
+from freqprior_fast.denoisers import transformers
 from tests.support import DEVICE
 from tests.support.unets import ARCHITECTURES, make_inputs, make_unet, run_fused, run_stock
 
@@ -73,3 +74,11 @@ def test_half_precision_is_as_close_to_float32_as_stock_over_a_generation(name, 
     want = generate(full, run_stock)
     ours = generate(half, lambda *inputs: run_fused(*inputs, kernels=DEVICE.type == "cuda"))
     assert distance(ours, want) <= 2 * distance(generate(half, run_stock), want)
+
+
+@pytest.mark.parametrize("name", ["sdxl", "modelscope"])
+def test_transformers_too_wide_for_a_cpu_to_fold(monkeypatch, name):
+    monkeypatch.setattr(transformers, "_WIDEST_CPU_FOLD", 16)  # between the two levels' widths
+    unet = make_unet(name, torch.float64)
+    inputs = make_inputs(unet)
+    assert distance(run_fused(unet, *inputs), run_stock(unet, *inputs)) < 1e-10

@@ -6,11 +6,12 @@ import pytest
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
+from torch.utils._pytree import tree_map
 
 from freqprior_fast.accuracy import distance
 from freqprior_fast.denoisers.fused import FusedModel
 from tests.support import perturb
-from tests.support.unets import bind, call, make_inputs, make_unet, run_stock
+from tests.support.unets import bind, call, make_inputs, make_unet, run_fused, run_stock
 
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 # Every layer but the motion modules' own projections, which diffusers cannot run with a LoRA.
@@ -79,6 +80,17 @@ def test_loras_are_swapped_weighted_and_scaled_under_one_key():
         layer.unmerge()
         layer.enable_adapters(False)
     bound.check_follows()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "targets", [EVERYTHING, ["to_v", "net.2"]], ids=["every layer", "some of those joined"]
+)
+def test_loras_in_half_precision_are_as_close_to_float32_as_stock(dtype, targets):
+    half = torch.nn.Module.to(add_lora(make_unet("animatediff"), "first", targets), dtype)
+    inputs = make_inputs(half, (1, 4, 4, 8, 8))
+    want = run_stock(copy.deepcopy(half).float(), *tree_map(torch.Tensor.float, inputs))
+    assert distance(run_fused(half, *inputs), want) <= 2 * distance(run_stock(half, *inputs), want)
 
 
 def test_modelscope_folds_loras_with_biases_and_on_its_temporal_convolutions():
