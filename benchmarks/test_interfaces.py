@@ -72,9 +72,8 @@ def test_nvtx_range(benchmark):
     timing.measure(benchmark, "overhead", "an NVTX range, with no profiler", run, 20, calls=1000)
 
 
-@pytest.mark.parametrize("rival", ["reference", "find_prior", "search"])
 @torch.no_grad()
-def test_prior(benchmark, rival):
+def test_prior(record):
     """The demo model's prior alone. `search` is given the stock UNet as a plain callable."""
     pipe, settings = models.load("demo", None, timing.DEVICE, torch.float32)
     text = torch.cat(pipe.encode_prompt(PROMPT, timing.DEVICE, 1, True)[::-1]).repeat_interleave(8, 0)
@@ -97,12 +96,17 @@ def test_prior(benchmark, rival):
             z = reference.refine(z, mask, 0.8, *draws.unbind(1))
         return z
 
-    find = {
+    finders = {
         "reference": by_hand,
         "find_prior": partial(fp.find_prior, pipe, PROMPT, latents=noise, **settings),
         "search": partial(fp.search, denoise, noise, pipe.scheduler, num_inference_steps=steps),
-    }[rival]
+    }
     generator = torch.Generator(timing.DEVICE)
-    with RIVALS["ours" if rival == "find_prior" else "reference"](pipe):
-        assert distance(find(generator=generator.manual_seed(0)), by_hand(generator.manual_seed(0))) < 1e-2
-        timing.measure(benchmark, "prior demo", rival, lambda: find(generator=generator), 15)
+    want = by_hand(generator.manual_seed(0))
+    with RIVALS["ours"](pipe):
+        for find in finders.values():
+            assert distance(find(generator=generator.manual_seed(0)), want) < 1e-2
+        runs = {rival: partial(find, generator=generator) for rival, find in finders.items()}
+        rows = timing.in_turns("prior demo", runs, 15)
+    for row in rows:
+        record(row)

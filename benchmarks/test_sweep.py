@@ -12,7 +12,8 @@ from functools import partial
 import diffusers
 import pytest
 import torch
-from diffusers import EulerDiscreteScheduler, SparseControlNetModel
+from diffusers import EulerDiscreteScheduler, MotionAdapter, SparseControlNetModel
+from PIL import Image
 
 from benchmarks import models, timing
 from benchmarks.rivals import PROMPT, RIVALS, pixels, video
@@ -61,15 +62,12 @@ def as_kind(pipe, kind, **more):
     return pipe
 
 
-def pictures(count):
-    return list(torch.rand(count, 3, SIZE, SIZE, generator=torch.Generator().manual_seed(0)))
-
-
 @contextmanager
 def with_controlnet(pipe):
     controlnet = models.build(models.controlnet, timing.DEVICE, pipe.dtype)
     pipe = as_kind(pipe, diffusers.AnimateDiffControlNetPipeline, controlnet=controlnet)
-    yield pipe, {"conditioning_frames": pictures(FRAMES)}
+    frames = torch.rand(FRAMES, 3, SIZE, SIZE, generator=torch.Generator().manual_seed(0))
+    yield pipe, {"conditioning_frames": list(frames)}
 
 
 @contextmanager
@@ -77,7 +75,7 @@ def with_sparsectrl(pipe):
     make = partial(SparseControlNetModel, conditioning_channels=3, use_simplified_condition_embedding=False)
     controlnet = models.build(make, timing.DEVICE, pipe.dtype)
     pipe = as_kind(pipe, diffusers.AnimateDiffSparseControlNetPipeline, controlnet=controlnet)
-    yield pipe, {"conditioning_frames": pictures(1)}
+    yield pipe, {"conditioning_frames": [Image.radial_gradient("L").convert("RGB")]}
 
 
 @contextmanager
@@ -119,6 +117,7 @@ def with_freeu(pipe):
 def with_free_noise(pipe):
     pipe = copy.copy(pipe)
     pipe.unet = copy.deepcopy(pipe.unet)  # turning it off again would leave new layers, in training mode
+    pipe.motion_adapter = MotionAdapter(block_out_channels=(32,))  # only its config is read
     pipe.enable_free_noise(context_length=FRAMES, context_stride=FRAMES // 4)
     yield pipe, {"num_frames": 2 * FRAMES}
 

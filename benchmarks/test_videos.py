@@ -1,6 +1,7 @@
 """Whole videos at the paper's settings: prompt in, PIL frames out."""
 
-from functools import cache
+from contextlib import ExitStack
+from functools import cache, partial
 
 import pytest
 
@@ -80,15 +81,16 @@ def test_video(benchmark, pipelines, short_video, name, rival):
     benchmark.extra_info.update(extra | timing.peak_memory())
 
 
-@pytest.mark.parametrize(
-    "rival", ["reference", "ours", "plain stock video", *(r for r in RIVALS if "compile" in r)]
-)
-def test_demo_video(benchmark, rival):
-    pipe, settings = models.load("demo", None, timing.DEVICE, timing.DTYPE)
-    prompt = "a red circle moving right"
-    with oracle_of(rival)(pipe) as generate:
-        want = pixels(video(generate, prompt, **settings))
-    with RIVALS[rival](pipe) as generate:
-        for _ in range(2):
-            assert distance(pixels(video(generate, prompt, **settings)), want) < timing.TOLERANCE
-        timing.measure(benchmark, "video demo", rival, lambda: video(generate, prompt, **settings), 7)
+def test_demo_video(record):
+    runs, prompt = {}, "a red circle moving right"
+    with ExitStack() as stack:
+        for rival in ["reference", "ours", "plain stock video", "reference, torch.compile reduce-overhead"]:
+            pipe, settings = models.load("demo", None, timing.DEVICE, timing.DTYPE)
+            with oracle_of(rival)(pipe) as generate:
+                want = pixels(video(generate, prompt, **settings))
+            runs[rival] = partial(video, stack.enter_context(RIVALS[rival](pipe)), prompt, **settings)
+            for _ in range(2):
+                assert distance(pixels(runs[rival]()), want) < timing.TOLERANCE
+        rows = timing.in_turns("video demo", runs, 15)
+    for row in rows:
+        record(row)

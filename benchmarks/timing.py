@@ -2,8 +2,9 @@
 
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
+from statistics import median
 from typing import Any, TypeVar
 
 import torch
@@ -55,6 +56,18 @@ def measure(
     benchmark.group = case
     benchmark.extra_info.update(rival=rival, **extra)
     benchmark.pedantic(lambda: (run(), finish())[1], setup=finish, rounds=rounds)
+
+
+def in_turns(case: str, runs: Mapping[str, Callable[[], object]], rounds: int) -> list[dict[str, Any]]:
+    """A row of results for each rival. They take turns, so that a machine's drifting speed favours none."""
+    times: dict[str, list[float]] = {rival: [] for rival in runs}
+    for _ in range(rounds):
+        for rival, run in runs.items():
+            times[rival].append(round(stopwatch(run)[1], 5))
+    return [
+        {"case": case, "rival": rival, "median": median(t), "min": min(t), "max": max(t), "rounds": rounds}
+        for rival, t in times.items()
+    ]
 
 
 def peak_memory() -> dict[str, float]:
