@@ -32,6 +32,8 @@ def pixels(frames: Any) -> torch.Tensor:
 @torch.no_grad()
 def _reference(pipe: Any, prompt: str | list[str], **settings: Any) -> Any:
     """Algorithm 1, with the prompt encoded once for all three passes."""
+    if getattr(pipe, "free_noise_enabled", False):  # it takes no embeddings
+        return reference.generate(pipe, prompt, **settings)
     text, negative = pipe.encode_prompt(prompt, DEVICE, 1, True)
     return reference.generate(pipe, prompt_embeds=text, negative_prompt_embeds=negative, **settings)
 

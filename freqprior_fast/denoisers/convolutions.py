@@ -107,7 +107,7 @@ class Upsample:
             module, Upsample2D, use_conv=True, use_conv_transpose=False, interpolate=True, name="conv"
         )
         weight, bias = read_taps(reader, module.conv)
-        phases = reader.pack(phase_weights(weight.to(reader.exact)))
+        phases = reader.pack(phase_weights(weight.to(reader.exact).contiguous()))
         return cls(Conv(reader.pack(weight), reader.pack(bias)), phases)
 
     def __call__(self, x: Tensor, run: Pass, size: tuple[int, ...] | None = None) -> Tensor:

@@ -19,11 +19,10 @@ def phase_weights(weight: Tensor) -> Tensor:
 
     def merge(taps: Tensor, axis: int) -> Tensor:
         first, middle, last = taps.unbind(axis)
-        return torch.stack(
-            [torch.stack([first, middle + last], axis), torch.stack([first + middle, last], axis)]
-        )
+        return torch.stack([first, middle + last, first + middle, last], axis)
 
-    return merge(merge(weight, -2), -3)
+    merged = merge(merge(weight, 1), 2).unflatten(2, (2, 2)).unflatten(1, (2, 2))
+    return merged.permute(1, 3, 0, 2, 4, 5)
 
 
 def upsample(x: Tensor, phases: Tensor, bias: Tensor) -> Tensor:
