@@ -259,6 +259,7 @@ def targets(everything: list[Results]) -> str:
         _target("refinement at batch 64", 5, speed_ups(gpu, "refine batch64", "cuda")),
         _target("memory-bound kernels, share of copy bandwidth", 0.75, shares, "{:.0%}"),
         _target("CPU: whole video", 1.15, speed_ups(cpu, "video", "ours")),
+        _target("CPU: untuned cases against the reference", 1, speed_ups(cpu, "sweep", "ours")),
         _target("CPU: refinement, noise supplied", 3, speed_ups(cpu, "refine", "torch", "supplied")),
     ]
     return table(["", "target", "measured", ""], rows)
