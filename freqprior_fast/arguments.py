@@ -5,8 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+Place = tuple[Hashable, ...]
 
-def leaves(tree: Any, path: tuple[Hashable, ...] = ()) -> Iterator[tuple[tuple[Hashable, ...], Any]]:
+
+def leaves(tree: Any, path: Place = ()) -> Iterator[tuple[Place, Any]]:
     """Each value that is not a plain container, with the keys and positions that lead to it."""
     if type(tree) in (dict, list, tuple):
         for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
@@ -15,7 +17,7 @@ def leaves(tree: Any, path: tuple[Hashable, ...] = ()) -> Iterator[tuple[tuple[H
         yield path, tree
 
 
-def tensors(tree: Any) -> dict[tuple[Hashable, ...], Tensor]:
+def tensors(tree: Any) -> dict[Place, Tensor]:
     """The leaves that are tensors, by path."""
     return {path: leaf for path, leaf in leaves(tree) if isinstance(leaf, Tensor)}
 

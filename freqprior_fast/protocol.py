@@ -12,6 +12,9 @@ Arguments = Mapping[str, Any]
 class Denoiser(Protocol):
     """A model bound to one latent shape and to one set of argument buffers."""
 
+    def derives_from(self, name: str) -> bool:
+        """Whether new values of this argument need a `load`."""
+
     def load(self) -> None:
         """Recompute, in place, all that derives from the weights and the arguments' current values.
 

@@ -88,6 +88,9 @@ class FusedDenoiser:
         self._like = unet.time.first.weight
         self._conditioning = Conditioning(unet.blocks())
 
+    def derives_from(self, name: str) -> bool:
+        return name not in (_SKIPS, _MIDDLE)
+
     def load(self) -> None:
         with plain_mode(self._like.device):
             prompts = [self._arguments[_TEXT].to(self._like)]

@@ -27,6 +27,9 @@ class StockDenoiser:
     copies: int
     time_per_sample: bool
 
+    def derives_from(self, name: str) -> bool:
+        return False
+
     def load(self) -> None:
         pass
 

@@ -1,6 +1,6 @@
 """The one owner of a shape's buffers, its two graphs and their pool."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from freqprior_fast.arguments import map_tensors, tensors
+from freqprior_fast.arguments import Place, map_tensors, tensors
 from freqprior_fast.ops.ddim_step import COLUMNS, ddim_step
 from freqprior_fast.protocol import Arguments, Model
 from freqprior_fast.sampling.graphs import Recorder, Replay
@@ -46,9 +46,6 @@ class Request:
         named = {("latents",): self.latents, **tensors(self.arguments)}
         return self.copies, *((path, t.shape, t.dtype, t.device) for path, t in named.items())
 
-    def values(self) -> list[Tensor]:
-        return list(tensors(self.arguments).values())
-
 
 class Runner:
     """Runs `_step` (a whole sampler step) and `_forward` (the denoiser alone), eagerly or as replays.
@@ -78,17 +75,18 @@ class Runner:
         self._output: Tensor | None = None
         self._embedded: tuple[Tensor, Tensor] | None = None
 
-    def load(self, arguments: Arguments) -> None:
-        """Take new values of the arguments, or notice new weights."""
-        self._embedded = None
+    def load(self, arguments: Arguments, changed: Collection[Place] | None = None) -> None:
+        """Take new values of the arguments and the weights, or only of the `changed` tensors."""
         if self._arguments is None:
-            self._denoiser = self.model.bind(arguments, self._shape, self._copies)
+            self._denoiser, changed = self.model.bind(arguments, self._shape, self._copies), None
         else:
-            values = tensors(arguments)
-            for path, buffer in tensors(self._arguments).items():
-                buffer.copy_(values[path])
-        with lasting():
-            self._denoiser.load()
+            values, buffers = tensors(arguments), tensors(self._arguments)
+            for path in buffers if changed is None else changed:
+                buffers[path].copy_(values[path])
+        if changed is None or any(self._denoiser.derives_from(str(path[0])) for path in changed):
+            self._embedded = None
+            with lasting():
+                self._denoiser.load()
 
     def _embed(self, timesteps: Tensor, start: int, stop: int) -> None:
         """Put the rows of `timesteps[start:stop]` at the top of the table of times."""

@@ -102,6 +102,9 @@ class CallableModel:
     def bind(self, arguments: Arguments, shape: tuple[int, ...], copies: int) -> "CallableModel":
         return self
 
+    def derives_from(self, name: str) -> bool:
+        return False
+
     def load(self) -> None:
         pass
 

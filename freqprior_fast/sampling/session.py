@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
+from freqprior_fast.arguments import Place, tensors
 from freqprior_fast.config import Options
 from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.memory import out_of_memory
@@ -73,7 +74,7 @@ class Session:
         self._unsteady = False
         self._runner: Runner | None = None
         self._layout: Hashable = None
-        self._loaded: list[Tensor] = []
+        self._loaded: dict[Place, Tensor] = {}
         self._trusted: dict[str, Any] = {}
         self.used_backend(choice.name, choice.reasons)
         if device.type != "cuda":
@@ -221,14 +222,14 @@ class Session:
 
     def _ready(self, request: Request) -> Runner:
         """A runner that holds the request's arguments."""
-        layout, values = request.layout(), request.values()
+        layout, values = request.layout(), tensors(request.arguments)
         if self._runner is None or layout != self._layout:
             self._runner, self._models = None, self._read_models()
             with self.clock.stage("load"):
                 runner = self._fused_runner(request) or self._plain_runner(request)
             self._runner, self._layout = runner, layout
-        elif any(new is not old for new, old in zip(values, self._loaded, strict=True)):
-            self._runner.load(request.arguments)
+        elif changed := [place for place, value in values.items() if value is not self._loaded[place]]:
+            self._runner.load(request.arguments, changed)
         self._loaded = values
         return self._runner
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 import freqprior_fast as fp
 from freqprior_fast.denoisers.controlnet import Control, FusedControlNet
+from freqprior_fast.denoisers.fused import FusedDenoiser
 from freqprior_fast.sampling import proofs
 from tests.support import DEVICE, perturb
 from tests.support.adapters import load_ip_adapter
@@ -157,6 +158,13 @@ def test_controlnets_arguments(bound, arguments, copies):
     pipe = controlled()
     assert_matches_reference(pipe, conditioning_frames=images(4), **arguments)
     assert_fused(pipe, bound, [copies])
+
+
+def test_new_residuals_do_not_recompute_the_texts_keys_and_values(monkeypatch):
+    loads, load = [], FusedDenoiser.load
+    monkeypatch.setattr(FusedDenoiser, "load", lambda self: loads.append(load(self)))
+    assert_matches_reference(controlled(), conditioning_frames=images(4))
+    assert len(loads) == 3  # for 8 steps: each of the three runs has its own copy of the prompt
 
 
 def test_controlnet_with_an_ip_adapter(bound):
