@@ -95,9 +95,9 @@ def ours(pipe: Any, **options: Any) -> Iterator[Generate]:
     paths = {"denoiser": "fused", "backend": "cuda" if ON_GPU else "torch", "cuda_graph": ON_GPU}
     try:
         yield fp.enable(pipe, **paths | options)
-        assert not [reason for reason in fp.report(pipe).fallbacks if "backend" not in reason], fp.report(
-            pipe
-        )
+        report = fp.report(pipe)
+        allowed = ("backend '", "the cuda and triton backends") if options.get("backend") == "auto" else ()
+        assert all(reason.startswith(allowed) for reason in report.fallbacks), report
     finally:
         fp.disable(pipe)
 

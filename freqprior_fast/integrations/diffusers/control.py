@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from freqprior_fast.denoisers.controlnet import Control, FusedControlNet
-from freqprior_fast.denoisers.stock import has_hooks
 from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.integrations.diffusers.call import Call
-from freqprior_fast.integrations.diffusers.families import uncompiled
+from freqprior_fast.integrations.diffusers.families import uncompiled, why_not_unwrapped
 from freqprior_fast.sampling.proofs import without_compiling
 from freqprior_fast.sampling.runner import lasting
 
@@ -36,8 +35,10 @@ class ControlStandIn:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._call
-        if call.known and call.session.options.denoiser != "stock":
-            return call.session.with_room(partial(self._answer, *args, **kwargs))
+        if call.session.options.denoiser != "stock":
+            if call.known:
+                return call.session.with_room(partial(self._answer, *args, **kwargs))
+            call.session.pass_over("controlnet", "the pipeline has a loop of its own")
         return call.session.with_room(partial(call.pipe.controlnet, *args, **kwargs))
 
     def _answer(self, sample: Tensor, timestep: Tensor, **kwargs: Any) -> Any:
@@ -78,8 +79,8 @@ class ControlStandIn:
     def _bind(self, sample: Tensor, kwargs: dict[str, Any]) -> Control:
         pipe, session = self._call.pipe, self._call.session
         module, frames = pipe.controlnet, _listed(kwargs["controlnet_cond"])
-        if module is not uncompiled(module) and has_hooks(module):
-            raise UnsupportedError("torch.compile's wrapper has a hook")
+        if reason := why_not_unwrapped(module):
+            raise UnsupportedError(reason)
         text, videos = kwargs["encoder_hidden_states"], sample.ndim == 5
         prompts, batches = (
             (len(sample) * sample.shape[2], (1, len(sample))) if videos else (len(sample), (len(sample),))

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from freqprior_fast.config import Options
 from freqprior_fast.denoisers.fused import FusedModel
 from freqprior_fast.denoisers.stock import StockModel, has_hooks
-from freqprior_fast.integrations.diffusers.families import check_pipeline, family_of, stock_class, uncompiled
+from freqprior_fast.integrations.diffusers.families import (
+    check_pipeline,
+    family_of,
+    stock_class,
+    uncompiled,
+    why_not_unwrapped,
+)
 from freqprior_fast.integrations.diffusers.takeover import Found, take_over
 from freqprior_fast.memory import out_of_memory
 from freqprior_fast.sampling.engine import Engine, one_call_on, one_call_with, release_all
@@ -157,8 +163,8 @@ def _models(pipe: Any) -> Models:
     plain = StockModel(network, time_per_sample=name == "transformer")
     inner = uncompiled(network)
     family = f"{type(inner).__name__} {dict(inner.config)}"
-    if inner is not network and has_hooks(network):
-        return Models(plain, "torch.compile's wrapper has a hook", family)
+    if reason := why_not_unwrapped(network):
+        return Models(plain, reason, family)
     return Models(plain, lambda kernels: FusedModel(inner, kernels=kernels), family)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from freqprior_fast.config import Options, check_count, check_number
+from freqprior_fast.denoisers.stock import has_hooks
 from freqprior_fast.errors import UnsupportedError
 from freqprior_fast.prior.refinement import check_latents
 from freqprior_fast.sampling.schedule import check_signal, count_calls
@@ -67,6 +68,12 @@ def family_of(pipe: Any) -> Family:
 def uncompiled(module: Any) -> Any:
     """The module inside `torch.compile`'s wrapper, or `module` itself."""
     return getattr(module, "_orig_mod", module)
+
+
+def why_not_unwrapped(module: Any) -> str | None:
+    """Why `uncompiled(module)` cannot stand in for `module`, or None."""
+    hooked = module is not uncompiled(module) and has_hooks(module)
+    return "torch.compile's wrapper has a hook" if hooked else None
 
 
 def check_pipeline(pipe: Any, options: Options) -> None:

@@ -92,6 +92,30 @@ def test_what_only_the_stock_controlnets_take_goes_to_them(sets, scale, reason):
     assert reason in str(fp.report(pipe))
 
 
+def test_a_loop_of_the_users_own_keeps_its_controlnet_and_says_so(bound):
+    stock = diffusers.AnimateDiffControlNetPipeline
+
+    class Own(stock):
+        def __call__(self, *args, **kwargs):
+            return stock.__call__(self, *args, **kwargs)  # not through super(), so it counts as its own
+
+    pipe = animatediff(Own, controlnet=controlnet())
+    want = run_reference(controlled(), conditioning_frames=images(4))
+    assert_close(run(fp.enable(pipe), conditioning_frames=images(4)), want)
+    assert not bound and "the fused ControlNet: the pipeline has a loop" in str(fp.report(pipe))
+
+
+def test_a_hook_on_a_compiled_controlnet_runs(bound):
+    pipe, plain = controlled(), controlled()
+    pipe.controlnet = torch.compile(pipe.controlnet, backend="eager")
+    for each in (pipe, plain):
+        each.controlnet.register_forward_hook(lambda _, args, out: (out[0], -out[1]))
+    with torch.compiler.set_stance("force_eager"):
+        got = run(fp.enable(pipe), conditioning_frames=images(4))
+    assert_close(got, run_reference(plain, conditioning_frames=images(4)))
+    assert not bound and "wrapper has a hook" in str(fp.report(pipe))
+
+
 def test_an_offloaded_controlnet_runs_as_it_is():
     pipe = controlled()
     want = run_reference(pipe, conditioning_frames=images(4))
